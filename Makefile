@@ -1,0 +1,36 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+PEERS := .venv-peers/bin
+
+.PHONY: demo test docs peers
+
+demo: .venv/demo-ready  ## Tune a small network, then train it with the result and with a usual default.
+	$(BIN)/python examples/demo.py
+
+test: .venv/test-ready  ## Lint, types and tests, with every extra installed.
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+docs: .venv/test-ready  ## Build the manual in site/.
+	$(BIN)/mkdocs build --strict
+
+peers: .venv-peers/ready  ## The environment in which benchmarks run other tools beside stepsize.
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/demo-ready: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q $(TORCH) -e ".[torch]" scikit-learn
+	touch $@
+
+.venv/test-ready: pyproject.toml requirements-dev.txt | $(BIN)/python
+	$(BIN)/pip install -q $(TORCH) -e ".[all]" -r requirements-dev.txt
+	touch $@
+
+.venv-peers/ready: pyproject.toml benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	$(PEERS)/pip install -q -e . -r benchmarks/requirements.txt
+	touch $@
