@@ -1,0 +1,61 @@
+"""How a scheduler hears of what happens to its optimizers."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+
+def innermost(optimizer: Optimizer) -> Optimizer:
+    """Look through Accelerate's and Lightning's wrappers, which do not run hooks themselves."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = inner
+    return optimizer
+
+
+class Attachment:
+    """The hooks on one optimizer. They hold the scheduler weakly, and the newest scheduler gets them."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.owner: Callable[[], Any] = lambda: None
+        optimizer.register_load_state_dict_post_hook(lambda _: self._tell("_optimizer_loaded"))
+        self._optimizer = weakref.ref(optimizer)
+        vars(optimizer)["add_param_group"] = self
+        self._counts_updates = False
+
+    @classmethod
+    def claim(cls, optimizer: Optimizer, scheduler: object) -> "Attachment":
+        """Make `scheduler` the one that drives `optimizer`."""
+        optimizer = innermost(optimizer)
+        attachment = present if isinstance(present := optimizer.add_param_group, cls) else cls(optimizer)
+        if attachment.owner() is not scheduler:
+            attachment._tell("_replaced")
+        attachment.owner = weakref.ref(scheduler)
+        return attachment
+
+    def __call__(self, param_group: dict[str, Any]) -> None:
+        """Stand in for `add_param_group`, which has no hook, so a new group's first update is on schedule."""
+        optimizer: Any = self._optimizer()
+        type(optimizer).add_param_group(optimizer, param_group)
+        self._tell("_bind")
+
+    def count_updates(self) -> None:
+        """Tell the scheduler of each optimizer step."""
+        if not self._counts_updates and (optimizer := self._optimizer()):
+            optimizer.register_step_post_hook(lambda stepped, *_: self._tell("_optimizer_stepped", stepped))
+            self._counts_updates = True
+
+    def _tell(self, event: str, *details: object) -> None:
+        if (scheduler := self.owner()) is not None:
+            getattr(scheduler, event)(*details)
+
+
+def update_was_applied(optimizer: Optimizer, scaler: GradScaler) -> bool:
+    """Whether the optimizer step that just ran was a real update.
+
+    The scaler's own record of a step in progress rules out the dummy step of distributed
+    checkpointing. A fused optimizer is called even on overflow, and is then handed `found_inf`.
+    """
+    return bool(scaler._per_optimizer_states) and not getattr(optimizer, "found_inf", False)
