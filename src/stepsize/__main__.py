@@ -1,0 +1,6 @@
+"""`python -m stepsize`."""
+
+from stepsize.cli import main
+
+if __name__ == "__main__":
+    main()

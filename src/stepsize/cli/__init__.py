@@ -1,0 +1,40 @@
+"""The `stepsize` command. Each command imports what it needs when it runs, so all start quickly."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+import stepsize
+
+app = typer.Typer(
+    help="Find the learning rate and schedule for a training job.",
+    epilog="Exit codes: 0 done, 1 your code or a trial failed, 2 bad input, 3 no answer, 130 interrupted.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for name in ("tune", "range_test", "report", "show", "inspect", "forecast"):
+    if find_spec(f"stepsize.cli.{name}"):
+        app.command()(getattr(import_module(f"stepsize.cli.{name}"), name))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"stepsize {stepsize.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    """Run the command line."""
+    app(prog_name="stepsize")

@@ -1,0 +1,71 @@
+"""Options, exit codes and output that mean the same in every command."""
+
+import json
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+import stepsize as ss
+from stepsize.extras import MissingExtraError
+
+
+class Exit(IntEnum):
+    """Why a command did not succeed."""
+
+    FAILED = 1
+    BAD_INPUT = 2
+    NO_ANSWER = 3
+    INTERRUPTED = 130
+
+
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else, on stdout.")]
+Force = Annotated[bool, typer.Option("--force", help="Overwrite output files that exist.")]
+Plot = Annotated[Path | None, typer.Option("--plot", metavar="FILE", help="Save a picture, as .png or .svg.")]
+Steps = Annotated[str | None, typer.Option("--steps", metavar="N", help="Optimizer updates in the full run.")]
+StepsPerEpoch = Annotated[
+    int | None, typer.Option("--steps-per-epoch", metavar="N", min=1, help="Optimizer updates in an epoch.")
+]
+PICTURES = (".png", ".svg")
+
+
+def fail(message: object, code: Exit = Exit.BAD_INPUT) -> NoReturn:
+    """End the command with a message on stderr."""
+    typer.echo(f"Error: {message}", err=True)
+    raise typer.Exit(code)
+
+
+@contextmanager
+def input_errors() -> Iterator[None]:
+    """Report bad input in one line. Never wrap the user's own code, whose traceback they need."""
+    try:
+        yield
+    except OSError as error:
+        fail(f"{error.filename}: {error.strerror}." if error.filename else error)
+    except (ValueError, MissingExtraError) as error:
+        fail(error)
+
+
+def check_output(path: Path | None, suffixes: Collection[str], force: bool) -> None:
+    """Refuse, before any work is done, a file that cannot or should not be written."""
+    if path is None:
+        return
+    if path.suffix.lower() not in suffixes:
+        fail(f"{path}: the name must end in {' or '.join(suffixes)}.")
+    if not path.parent.is_dir():
+        fail(f"The folder {path.parent} does not exist: create it first.")
+    if path.exists() and not force:
+        fail(f"{path} exists: choose another name, or pass --force to overwrite it.")
+
+
+def read_schedule(text: str) -> ss.Schedule:
+    """Read a schedule from its text form, or from the file that `text` names."""
+    return ss.load(text) if text.lower().endswith((".json", ".toml", ".yaml", ".yml")) else ss.parse(text)
+
+
+def print_json(data: Any) -> None:
+    """Print strict JSON, with null for NaN and infinity."""
+    typer.echo(json.dumps(json.loads(json.dumps(data), parse_constant=lambda _: None), indent=2))
