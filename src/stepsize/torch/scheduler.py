@@ -10,6 +10,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from stepsize.adapting import warn_of_jump
 from stepsize.schedules import Schedule
 from stepsize.search.trial import ScheduleLike, schedule_of, watch_clock
 from stepsize.torch.groups import (
@@ -142,12 +143,7 @@ class Scheduler(LRScheduler):
         self._apply()
         saved = state_dict.get("rate", max(map(float, state_dict.get("_last_lr", ())), default=None))
         if saved is not None and not math.isclose(saved, now := self._leading_rate(), rel_tol=1e-6):
-            warnings.warn(
-                f"The learning rate jumps from {saved:.6g} to {now:.6g} on resuming at update {self.last_epoch:,}, "
-                "because the schedule differs from the saved run's. To lengthen a run without a jump, "
-                f"use schedule.extend(total, at={self.last_epoch}).",
-                stacklevel=2,
-            )
+            warn_of_jump(saved, now, self.last_epoch)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

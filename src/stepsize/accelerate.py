@@ -1,0 +1,161 @@
+"""A schedule, or a trial of a search, for a training loop written with Accelerate."""
+
+import copy
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, SupportsFloat
+
+from stepsize.adapting import fitted, is_scratch, second_scheduler, whole_epoch
+from stepsize.extras import needs
+from stepsize.schedules import Schedule, arguments
+from stepsize.search.trial import ScheduleLike, Trial, schedule_of
+
+with needs("accelerate"):
+    import torch
+    from accelerate import Accelerator
+    from accelerate.data_loader import DataLoaderStateMixin
+    from accelerate.optimizer import AcceleratedOptimizer
+    from accelerate.scheduler import AcceleratedScheduler
+
+    from stepsize.torch.adapting import Reporter, SoleScheduler, shared_folder
+    from stepsize.torch.hooks import innermost
+
+__all__ = ["Scheduler"]
+
+
+class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
+    """Apply a schedule under Accelerate. Build it after `accelerator.prepare`; it needs no preparing itself.
+
+    Call `step()` after each `optimizer.step()`. The schedule advances once an update, whatever the
+    number of processes and micro-batches. `accelerator.save_state` and `load_state` include it.
+
+    Args:
+        accelerator: The accelerator.
+        optimizer: A prepared optimizer, or several that share the clock.
+        schedule: A schedule, its text form, a config or a `Trial`.
+        loader: The prepared training loader, which gives the epoch length and the samples in an update.
+        epochs: The length of the run, for a schedule that has no total of its own.
+        **options: `momentum`, `weight_decay` or `plateau`, as for `stepsize.torch.Scheduler`.
+
+    Attributes:
+        schedule: The schedule, resolved over the run.
+    """
+
+    _is_accelerate_prepared = True  # Keeps Accelerate from wrapping it, and stepping it once for each process.
+
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        optimizer: torch.optim.Optimizer | list[torch.optim.Optimizer],
+        schedule: ScheduleLike,
+        loader: Any = None,
+        *,
+        epochs: float | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(None, optimizer)
+        if not all(isinstance(item, AcceleratedOptimizer) for item in self.optimizers):
+            raise TypeError("This optimizer is not prepared: pass the one that accelerator.prepare() returned.")
+        if loader is not None and not isinstance(loader, DataLoaderStateMixin):
+            raise TypeError("This loader is not prepared: pass the one that accelerator.prepare() returned.")
+        self._accelerator = accelerator
+        self._loader: Any = loader
+        self._check_unscheduled()
+        self.schedule = self._fitted(schedule_of(schedule), epochs)
+        # The scaler is needed because Accelerate misses the updates that a fused optimizer skips.
+        self.scheduler = SoleScheduler(self.optimizers, self.schedule, accelerator.scaler, **options)
+        self._reporter = Reporter(schedule) if isinstance(schedule, Trial) else None
+        if isinstance(schedule, Trial) and is_scratch(schedule):
+            # A copy, because the user's configuration may serve the real run later.
+            project = accelerator.project_configuration = copy.copy(accelerator.project_configuration)
+            project.project_dir = project.logging_dir = str(shared_folder(schedule))
+        accelerator.prepare_scheduler(self)
+
+    def step(self, loss: torch.Tensor | float | None = None) -> None:
+        """Count a micro-batch, and advance the schedule if it finished an update.
+
+        Args:
+            loss: The micro-batch's loss. A trial is told its mean over each update and all processes.
+        """
+        reporter = self._reporter
+        if reporter and loss is not None:
+            reporter.add(loss)
+        if not self.gradient_state.sync_gradients:
+            return
+        if not any(optimizer.step_was_skipped for optimizer in self.optimizers):
+            self.scheduler.step()
+        if reporter:
+            reporter.finish_update(self._mean_over_processes)
+
+    def batches(self) -> Iterator[Any]:
+        """Yield the loader's batches, epoch after epoch, until the run has all its updates.
+
+        After `accelerator.load_state`, it goes on from the saved update.
+        """
+        if self._loader is None or self.schedule.total is None:
+            raise ValueError(
+                "batches() needs the data and the run's length: pass loader=, and epochs= or .over(steps)."
+            )
+        done = self.scheduler.last_epoch
+        first_epoch, seen = self._place_of(done)
+        for epoch in itertools.count(first_epoch):
+            if done >= self.schedule.total:
+                return
+            self._loader.set_epoch(epoch)
+            is_empty = not seen
+            for batch in self._accelerator.skip_first_batches(self._loader, seen) if seen else self._loader:
+                yield batch
+                is_empty, done = False, done + self.gradient_state.sync_gradients
+                if done >= self.schedule.total:
+                    return
+            if is_empty:
+                raise ValueError(f"The loader gave no batches in epoch {epoch}: pass one that can be read again.")
+            seen = 0
+
+    def observe(self, metric: SupportsFloat) -> None:
+        """Take a validation metric, the same in every process, for the `plateau` option."""
+        self.scheduler.observe(metric)
+
+    def _mean_over_processes(self, loss: torch.Tensor) -> Any:
+        return self._accelerator.reduce(loss.to(self._accelerator.device), reduction="mean")
+
+    def _check_unscheduled(self) -> None:
+        ours = list(map(innermost, self.optimizers))
+        for other in self._accelerator._schedulers:
+            driven = getattr(other.scheduler, "optimizer", None)
+            if not isinstance(other, Scheduler) and driven is not None and innermost(driven) in ours:
+                raise second_scheduler(type(other.scheduler).__name__, "do not build or prepare it")
+
+    def _batches_per_epoch(self) -> int | None:
+        try:
+            return len(self._loader) or None
+        except TypeError:
+            return None
+
+    def _place_of(self, update: int) -> tuple[int, int]:
+        """Return the epoch of an update, and the batches of that epoch which come before it."""
+        batches, accumulation = self._batches_per_epoch(), int(self.gradient_state.num_steps)
+        return divmod(update * accumulation, self._padded(batches)) if batches else (0, 0)
+
+    def _padded(self, batches: int) -> int:
+        """Count a ragged last update as a full one, unless accumulation runs on into the next epoch."""
+        accumulation: int = self.gradient_state.num_steps
+        return math.ceil(batches / accumulation) * accumulation if self.gradient_state.sync_with_dataloader else batches
+
+    def _fitted(self, schedule: Schedule, epochs: float | None) -> Schedule:
+        accumulation, batches = self.gradient_state.num_steps, self._batches_per_epoch()
+        padded, steps = batches and self._padded(batches), None
+        if padded and epochs is not None:
+            steps = max(math.floor(round(arguments.positive("epochs", epochs) * padded / accumulation, 6)), 1)
+        try:
+            samples = self._loader.total_batch_size * accumulation
+        except (AttributeError, TypeError):  # There is no loader, or its batches have no fixed size.
+            samples = None
+        return fitted(
+            schedule,
+            "Accelerate does not know the run: the scheduler works it out from epochs= and a loader that has a length.",
+            steps=steps,
+            steps_per_epoch=whole_epoch(padded, accumulation),
+            samples_per_step=samples,
+        )

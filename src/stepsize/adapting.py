@@ -1,0 +1,82 @@
+"""What all the framework adapters share: fitting a schedule to a run, and their duties to a trial."""
+
+import warnings
+from pathlib import Path
+
+from stepsize.schedules import Schedule
+from stepsize.schedules.lengths import UnresolvedError
+from stepsize.search.trial import ScheduleLike, Trial, TrialNotObeyedError, _running, watch_clock
+
+
+def fitted(schedule: Schedule, remedy: str, **run: int | None) -> Schedule:
+    """Fill in what a schedule leaves open about its run. What it already says, it keeps.
+
+    Args:
+        schedule: The user's schedule.
+        remedy: Why the framework may not know enough, and what else to pass; for the error.
+        **run: Arguments of `.over`, with None for those that the framework does not know.
+    """
+    given = schedule.span.given()
+    news = {name: value for name, value in run.items() if value is not None and name not in given}
+    try:
+        resolved = schedule.over(**news) if news else schedule
+        _ = resolved._curve
+    except UnresolvedError as error:
+        raise UnresolvedError(f"{error} {remedy}") from None
+    return resolved
+
+
+def whole_epoch(batches: int | None, accumulation: int) -> int | None:
+    """Return the updates in an epoch where accumulation runs on across epochs, if that is a whole number."""
+    return batches // accumulation if batches and batches % accumulation == 0 else None
+
+
+def second_scheduler(other: str, fix: str) -> ValueError:
+    """Return the error for an optimizer that something else already schedules."""
+    return ValueError(f"{other} also sets this optimizer's learning rate, and the two would fight over it: {fix}.")
+
+
+def warn_of_jump(saved: float, now: float, update: int) -> None:
+    """Tell the user that a resumed run does not go on at the rate where it stopped."""
+    warnings.warn(
+        f"The learning rate jumps from {saved:.6g} to {now:.6g} on resuming at update {update:,}, "
+        "because the schedule differs from the saved run's. To lengthen a run without a jump, "
+        f"use schedule.extend(total, at={update}).",
+        stacklevel=3,
+    )
+
+
+def is_scratch(trial: Trial) -> bool:
+    """Whether a trial is an experiment, whose output must stay apart from the user's.
+
+    One made by hand without a folder, as in `train(ss.Trial(result.schedule))`, is the real run:
+    its checkpoints must not vanish into a temporary folder.
+    """
+    return trial._dir is not None or _running.get() is trial
+
+
+def lies_in(path: str | Path | None, folder: Path) -> bool:
+    """Whether `path` is `folder` or lies below it."""
+    return path is not None and Path(path).resolve().is_relative_to(folder.resolve())
+
+
+def check_fresh_start(trial: Trial, updates_done: int, fix: str) -> None:
+    """Refuse an experiment that would go on from other training, as its score would not be its own."""
+    if updates_done and is_scratch(trial):
+        raise TrialNotObeyedError(f"A trial starts at update 0, but this run is at update {updates_done:,}: {fix}.")
+
+
+class Usage:
+    """Lets a search check that a trial's schedule was used, where compiled code hides the count of updates."""
+
+    def __init__(self, source: ScheduleLike, fix: str) -> None:
+        self.seen = False
+        self._fix = fix
+        if isinstance(source, Trial):
+            self._steps = source.steps
+            watch_clock(self._updates)
+
+    def _updates(self) -> int:
+        if not self.seen:
+            raise TrialNotObeyedError(f"The trial's schedule never reached an optimizer that ran: {self._fix}.")
+        return self._steps

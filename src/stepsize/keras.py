@@ -1,0 +1,269 @@
+"""A schedule, or a trial of a search, for Keras 3."""
+
+import math
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from stepsize import schedules
+from stepsize.adapting import (
+    Usage,
+    check_fresh_start,
+    fitted,
+    is_scratch,
+    lies_in,
+    second_scheduler,
+    warn_of_jump,
+    whole_epoch,
+)
+from stepsize.extras import needs
+from stepsize.schedules.arrays import Array, Backend
+from stepsize.schedules.data import to_data
+from stepsize.search.trial import ScheduleLike, Trial, schedule_of
+
+with needs("keras"):
+    import keras
+    from keras import callbacks, ops
+
+__all__ = ["Schedule", "fit"]
+
+_OPS = Backend(
+    ops,
+    real=lambda x: ops.cast(x, "float32"),
+    whole=lambda x: ops.cast(x, "int32"),
+    constant=lambda x: ops.convert_to_tensor(x, "float32" if x.dtype == float else "int32"),
+    largest=2**31 - 1,
+)
+_RIVALS = (callbacks.LearningRateScheduler, callbacks.ReduceLROnPlateau)
+_NOT_FOR_TRIALS = (callbacks.EarlyStopping, callbacks.BackupAndRestore, callbacks.CSVLogger, callbacks.TensorBoard)
+
+
+@keras.saving.register_keras_serializable(package="stepsize")
+class Schedule(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore[misc]
+    """A schedule as an optimizer's learning rate: `keras.optimizers.AdamW(ss.keras.Schedule(schedule))`.
+
+    It counts updates under `gradient_accumulation_steps`, applies one-cycle's momentum and is saved
+    with the model. Import `stepsize.keras` before loading such a model.
+
+    Args:
+        schedule: A schedule, its text form, a config or a `Trial`.
+        steps: The length of the run, for a schedule that has no total of its own.
+
+    >>> float(Schedule("linear(peak=1)", steps=10)(5))
+    0.5
+    """
+
+    def __init__(self, schedule: ScheduleLike, steps: int | None = None) -> None:
+        self.schedule = fitted(schedule_of(schedule), "ss.keras.fit(model, schedule, ...) works it out.", steps=steps)
+        if self.schedule.peak is None:
+            raise ValueError(f"{self.schedule} has no peak: give it peak=, or let ss.keras.fit take the optimizer's.")
+        self._momentum = self.schedule.momentum
+        self._usage = Usage(schedule, "compile the model with it inside train()")
+        self._counter: Any = None
+        self._accumulation = 1
+
+    def __call__(self, step: Any) -> Any:
+        """Return the rate at a count of updates, or at an optimizer's own counter."""
+        if isinstance(step, keras.Variable) and step is not self._counter and (optimizer := _owner_of(step)):
+            self._adopt(optimizer)
+        if step is self._counter:
+            self._usage.seen = True
+            step = step.value if self._accumulation == 1 else step.value // self._accumulation
+        return _evaluate(self.schedule, step)
+
+    def get_config(self) -> dict[str, Any]:
+        """Return the schedule as plain data."""
+        return {"schedule": to_data(self.schedule)}
+
+    def _adopt(self, optimizer: Any) -> Callable[[], None]:
+        """Learn an optimizer's clock and take over its momentum. Returns a function that gives the momentum back."""
+        self._counter, self._accumulation = optimizer._iterations, optimizer.gradient_accumulation_steps or 1
+        name = "beta_1" if hasattr(optimizer, "beta_1") else "momentum"
+        own = getattr(optimizer, name, 0)
+        # An optimizer that was built without momentum has no buffers for it.
+        if self._momentum and not isinstance(own, _Momentum) and own:
+            return _stand_in(optimizer, name, _Momentum(optimizer, own))
+        return lambda: None
+
+
+def fit(model: Any, schedule: ScheduleLike, x: Any = None, y: Any = None, **arguments: Any) -> Any:
+    """Run `model.fit` under a schedule, and return its `History`, with each epoch's last `learning_rate`.
+
+    The total and the epoch length come from the data and `epochs`, unless the schedule has its own.
+    Checkpoints keep the optimizer as it was compiled: to resume, load one and pass `initial_epoch`.
+
+    Given a `Trial`, the run lasts `trial.steps` updates whatever `epochs` is, and reports each one's
+    loss. In a search, callbacks that stop early or write outside `trial.dir` are left out.
+
+    Args:
+        model: A compiled model.
+        schedule: A schedule, its text form, a config or a `Trial`. With no peak, the optimizer's rate is the peak.
+        x: The inputs, as for `model.fit`.
+        y: The targets.
+        **arguments: The other arguments of `model.fit`.
+    """
+    optimizer: Any = getattr(model, "optimizer", None)
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)  # Mixed precision wraps it.
+    others = keras.tree.flatten(arguments.pop("callbacks", None) or [])
+    _check_unscheduled(optimizer, others)
+    done, ours = int(ops.convert_to_numpy(optimizer.iterations)), []
+    if done and not arguments.get("initial_epoch") and schedule_of(schedule).total is None:
+        raise ValueError(
+            f"The optimizer has made {done:,} updates, and the schedule would go on from there: "
+            "pass initial_epoch= to resume, or compile the model with a new optimizer to start again."
+        )
+    with ExitStack() as undo:
+        if isinstance(schedule, Trial):
+            check_fresh_start(schedule, done, "build and compile the model inside train()")
+            ours.append(reporter := _Reporter(schedule, optimizer))
+            others = _allowed_in(schedule, others)
+            arguments.update(epochs=arguments.get("initial_epoch", 0) + reporter.batches, validation_freq=1)
+            undo.callback(setattr, model, "steps_per_execution", model.steps_per_execution)
+            model.steps_per_execution = 1
+        ours.append(_Driver(schedule_of(schedule), optimizer, undo))
+        return model.fit(x, y, callbacks=ours + others, **arguments)
+
+
+def _check_unscheduled(optimizer: Any, others: list[Any]) -> None:
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        raise TypeError("fit() takes a compiled model and then a schedule: call model.compile(optimizer, ...) first.")
+    if hasattr(optimizer, "optimizers"):
+        raise TypeError("fit() drives one optimizer: give each of a MultiOptimizer's its own ss.keras.Schedule.")
+    if not isinstance(rate := optimizer._learning_rate, keras.Variable | Schedule):
+        raise second_scheduler(type(rate).__name__, "compile with a number as the learning rate")
+    if rival := next((callback for callback in others if isinstance(callback, _RIVALS)), None):
+        raise second_scheduler(type(rival).__name__, "take it out of callbacks=")
+
+
+def _allowed_in(trial: Trial, others: list[Any]) -> list[Any]:
+    if not is_scratch(trial):
+        return others
+    return [
+        callback
+        for callback in others
+        if not isinstance(callback, _NOT_FOR_TRIALS)
+        and (not isinstance(callback, callbacks.ModelCheckpoint) or lies_in(callback.filepath, trial.dir))
+    ]
+
+
+def _evaluate(schedule: schedules.Schedule, step: Any) -> Array:
+    return schedule.evaluate(ops.convert_to_tensor(step), _OPS)
+
+
+def _owner_of(counter: Any) -> Any:
+    """Find the optimizer that is asking for a rate. Keras passes only its counter, which counts micro-batches."""
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    optimizers = (caller for caller in callers if isinstance(caller, keras.optimizers.Optimizer))
+    return next((optimizer for optimizer in optimizers if optimizer._iterations is counter), None)
+
+
+def _stand_in(optimizer: Any, name: str, live: Any) -> Callable[[], None]:
+    """Replace an attribute everywhere but in what the optimizer saves. Returns a function that undoes it."""
+    state, own, get_config = vars(optimizer), getattr(optimizer, name), optimizer.get_config
+
+    def get_own_config() -> Any:
+        state[name] = own
+        try:
+            return get_config()
+        finally:
+            state[name] = live
+
+    state.update({name: live, "get_config": get_own_config})
+    return lambda: state.update({name: own, "get_config": get_config})
+
+
+class _Momentum(keras.Variable):  # type: ignore[misc]
+    """A variable whose value follows the optimizer's schedule. Compiled code would freeze a plain number."""
+
+    dtype, shape, ndim, path = "float32", (), 0, "momentum"
+
+    def __init__(self, optimizer: Any, own: float) -> None:
+        self._optimizer, self._own = optimizer, own
+
+    @property
+    def value(self) -> Array:
+        if momentum := getattr(self._optimizer._learning_rate, "_momentum", None):
+            return _evaluate(momentum, self._optimizer.iterations)
+        return ops.convert_to_tensor(self._own, self.dtype)
+
+    def __ne__(self, other: object) -> bool:
+        """Tell optimizers that they have momentum: they ask `!= 0` or `> 0`, and need a plain answer."""
+        return True
+
+    __gt__ = __ne__
+
+
+class _Driver(callbacks.Callback):  # type: ignore[misc]
+    """Puts the schedule in the optimizer once Keras has measured the data, and logs the rate."""
+
+    def __init__(self, schedule: schedules.Schedule, optimizer: Any, undo: ExitStack) -> None:
+        super().__init__()
+        self._schedule, self._optimizer, self._undo = schedule, optimizer, undo
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        optimizer, batches = self._optimizer, self.params["steps"]
+        accumulation, before = optimizer.gradient_accumulation_steps or 1, optimizer._learning_rate
+        schedule = fitted(
+            self._schedule,
+            "Keras knows the total from epochs=, with data that has a length or with steps_per_epoch=.",
+            steps=batches and max(self.params["epochs"] * batches // accumulation, 1),
+            steps_per_epoch=whole_epoch(batches, accumulation),
+        )
+        base = before.schedule.peak if isinstance(before, Schedule) else float(str(before.numpy()))
+        self._rate = Schedule(schedule.with_default_peak(base or 0.0))
+        if isinstance(before, Schedule):
+            optimizer.learning_rate, t = self._rate, self._updates()
+            if t and not math.isclose(saved := before.schedule(t), now := self._rate.schedule(t), rel_tol=1e-6):
+                warn_of_jump(saved, now, t)
+        else:  # Setting `learning_rate` would drop a variable, and checkpoints would no longer match.
+            self._undo.callback(_stand_in(optimizer, "_learning_rate", self._rate))
+        self._undo.callback(self._rate._adopt(optimizer))
+        # A compiled step has the rate built in, now and again after the run.
+        self.model.make_train_function(force=True)
+        self._undo.callback(setattr, self.model, "train_function", None)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        logs["learning_rate"] = self._rate.schedule(max(self._updates() - 1, 0))
+
+    def _updates(self) -> int:
+        return int(ops.convert_to_numpy(self._optimizer.iterations))
+
+
+class _Reporter(callbacks.Callback):  # type: ignore[misc]
+    """Reports each update's loss to a trial, and ends the run after the last."""
+
+    def __init__(self, trial: Trial, optimizer: Any) -> None:
+        super().__init__()
+        self._trial, self._optimizer = trial, optimizer
+        self._accumulation = optimizer.gradient_accumulation_steps or 1
+        self.batches = trial.steps * self._accumulation
+        self._seen: int | None = None
+        self._losses: list[float] = []
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if self._seen is None:  # By now, every callback has restored what it had to.
+            self._seen = int(self._optimizer._iterations.numpy())
+        self._epoch_start = len(self._losses)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        for metric in self.model.metrics:
+            if metric.name == "loss":  # Keras logs the mean since the last reset.
+                metric.reset_state()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._seen = (self._seen or 0) + 1
+        if "loss" in logs:
+            self._losses.append(logs["loss"])
+            if self._seen % self._accumulation == 0:
+                self._trial.report(_mean(self._losses[-self._accumulation :]))
+        if self._seen >= self.batches:
+            self.model.stop_training = True
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if losses := self._losses[self._epoch_start :]:
+            logs["loss"] = _mean(losses)
+
+
+def _mean(losses: list[float]) -> float:
+    return sum(losses) / len(losses)

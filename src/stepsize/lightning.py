@@ -1,0 +1,210 @@
+"""A schedule, or a trial of a search, as a Lightning callback."""
+
+import copy
+import importlib
+import math
+import os
+import sys
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stepsize.adapting import check_fresh_start, fitted, is_scratch, lies_in, second_scheduler
+from stepsize.extras import needs
+from stepsize.schedules import Schedule
+from stepsize.search.trial import ScheduleLike, Trial, schedule_of
+
+with needs("lightning"):
+    from stepsize.torch.adapting import Reporter, SoleScheduler, shared_folder
+
+    if TYPE_CHECKING:
+        import lightning.pytorch as pl
+        from lightning.pytorch import Callback as _Callback
+    else:  # Lightning comes under two names, whose classes do not mix: serve those in use.
+        _names = [name for name in ("lightning.pytorch", "pytorch_lightning") if name in sys.modules]
+        if not _names:
+            _only_old_name = find_spec("pytorch_lightning") and not find_spec("lightning")
+            _names = ["pytorch_lightning" if _only_old_name else "lightning.pytorch"]
+        pl = importlib.import_module(_names[0])
+        _Callback = type("_Callback", tuple(sys.modules[name].Callback for name in _names), {})
+
+__all__ = ["Callback"]
+
+_SMOKE_TEST_TOTAL = 10**6  # fast_dev_run hides the run's length, and a warm-up must still fit.
+_CANNOT_SPAWN = (
+    "A trial cannot report from processes that Lightning spawns or forks: use strategy='ddp', or start with torchrun."
+)
+
+
+class _Scheduler(SoleScheduler):
+    """Steps once for a batch that made an update, however often it is asked to."""
+
+    def follow(self, trainer: "pl.Trainer") -> None:
+        self._loop = trainer.fit_loop.epoch_loop
+        self._global_step = trainer.global_step
+
+    def step(self) -> None:  # type: ignore[override]
+        if (global_step := self._loop.global_step) != self._global_step:
+            self._global_step = global_step
+            super().step()
+
+
+class _SilentLogger(pl.loggers.logger.DummyLogger):
+    """Takes the place of the user's loggers in a trial, so that code which logs still runs."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = str(folder)
+
+    @property
+    def save_dir(self) -> str:
+        return self._folder
+
+
+class Callback(_Callback):
+    """Apply a schedule to a module's optimizers: `Trainer(callbacks=[ss.lightning.Callback(schedule)])`.
+
+    The total and the epoch length come from the trainer, unless the schedule has its own.
+    `configure_optimizers` returns optimizers only. Works with `lightning` and `pytorch_lightning`.
+
+    Given a `Trial`, the run lasts `trial.steps` updates, reports each one's loss and ends with a
+    validation. In a search, checkpoints go to `trial.dir`, and loggers and early stopping are off.
+
+    Args:
+        schedule: A schedule, its text form, a config or a `Trial`.
+        **options: `momentum`, `weight_decay` or `plateau`, as for `stepsize.torch.Scheduler`.
+
+    Attributes:
+        scheduler: The `stepsize.torch.Scheduler` at work, once training has started.
+    """
+
+    def __init__(self, schedule: ScheduleLike, **options: Any) -> None:
+        self.scheduler: SoleScheduler | None = None
+        self._schedule, self._options = schedule_of(schedule), options
+        self._saved: dict[str, Any] = {}
+        self._reporter = Reporter(schedule) if isinstance(schedule, Trial) else None
+        self._scratch = isinstance(schedule, Trial) and is_scratch(schedule)
+        self._process = os.getpid()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning hands over the module's `log` before loggers make their folders; every hook comes after.
+        if name == "log" and self._scratch and hasattr(value, "__self__"):
+            self._keep_apart(value.__self__.trainer)
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._scratch:
+            raise RuntimeError(_CANNOT_SPAWN)
+        return vars(self)
+
+    def setup(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", stage: str) -> None:
+        """Give a trial its length."""
+        if self._reporter and stage == "fit":
+            if self._scratch:
+                self._keep_apart(trainer)
+            # Under manual optimization max_steps counts every optimizer's steps, so only should_stop ends the run.
+            steps = self._reporter.trial.steps if pl_module.automatic_optimization else -1
+            loop = trainer.fit_loop
+            loop.max_epochs, loop.min_epochs, loop.epoch_loop.max_steps, loop.epoch_loop.min_steps = -1, 0, steps, None
+
+    def on_train_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
+        """Build the scheduler. Any earlier, asking for the loader's length would lose its saved state."""
+        if configs := trainer.lr_scheduler_configs:
+            other = type(configs[0].scheduler).__name__
+            raise second_scheduler(other, "return only optimizers from configure_optimizers()")
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        scheduler = _Scheduler(trainer.optimizers, _fitted_to(trainer, self._schedule), scaler, **self._options)
+        scheduler.follow(trainer)
+        # A checkpoint made without this callback still tells how many updates it holds.
+        done = trainer.global_step // len(trainer.optimizers)
+        if done:
+            scheduler.load_state_dict(self._saved or self.state_dict() or {"last_epoch": done})
+        if self._reporter:
+            check_fresh_start(self._reporter.trial, done, "build a new Trainer in train(), and pass no ckpt_path")
+            self._reporter.restart(done)
+        self.scheduler, self._saved, self._global_step = scheduler, {}, trainer.global_step
+        self._is_manual = not pl_module.automatic_optimization
+        configs.append(pl.utilities.types.LRSchedulerConfig(scheduler, interval="step"))
+
+    def on_train_batch_end(
+        self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        """Step where Lightning does not, and report to the trial."""
+        if self._is_manual and self.scheduler:
+            self.scheduler.step()
+        if not (reporter := self._reporter):
+            return
+        if isinstance(outputs, Mapping) and outputs.get("loss") is not None:
+            reporter.add(outputs["loss"] * trainer.accumulate_grad_batches)  # Lightning has divided by it.
+        if trainer.global_step != self._global_step:
+            self._global_step = trainer.global_step
+            reporter.finish_update(lambda loss: trainer.strategy.reduce(loss.to(pl_module.device), reduce_op="mean"))
+            if reporter.updates >= reporter.trial.steps:
+                # Unlike max_steps, this validates the final weights, even in the middle of an epoch.
+                trainer.should_stop, trainer.check_val_every_n_epoch = True, 1
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the scheduler's position, for Lightning's checkpoint."""
+        return self.scheduler.state_dict() if self.scheduler else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Keep a checkpoint's position until the scheduler is built."""
+        self._saved = state_dict
+
+    def _keep_apart(self, trainer: "pl.Trainer") -> None:
+        """Keep a trial away from the user's files, and from the state of callbacks that outlive it."""
+        assert self._reporter
+        if os.getpid() != self._process:
+            raise RuntimeError(_CANNOT_SPAWN)
+        folder = shared_folder(self._reporter.trial)
+        trainer._default_root_dir = str(folder)  # type: ignore[attr-defined]
+        trainer.loggers = [_SilentLogger(folder)] if trainer.loggers else []
+        stoppers, savers = trainer.early_stopping_callbacks, trainer.checkpoint_callbacks
+        trainer.callbacks = [  # type: ignore[attr-defined]
+            _saving_in(folder, callback, savers.index(callback)) if callback in savers else callback
+            for callback in trainer.callbacks  # type: ignore[attr-defined]
+            if callback not in stoppers
+        ]
+
+
+def _saving_in(folder: Path, saver: Any, number: int) -> Any:
+    """Return a checkpoint callback that writes below `folder`. The user's own may serve the real run later."""
+    if lies_in(getattr(saver, "dirpath", None), folder):
+        return saver
+    moved = copy.copy(saver)
+    moved.dirpath = str(folder / f"checkpoints-{number}")
+    if hasattr(moved, "best_k_models"):  # Or it would rotate away the files that the original had saved.
+        moved.best_k_models, moved.best_model_score, moved._last_global_step_saved = {}, None, 0
+        moved.best_model_path = moved.kth_best_model_path = moved.last_model_path = moved._last_checkpoint_saved = ""
+    return moved
+
+
+def _fitted_to(trainer: "pl.Trainer", schedule: Schedule) -> Schedule:
+    if trainer.fast_dev_run:  # type: ignore[attr-defined]
+        return fitted(schedule, "", steps=_SMOKE_TEST_TOTAL, steps_per_epoch=1, samples_per_step=1)
+    if not trainer.lightning_module.automatic_optimization:
+        return fitted(schedule, "Under manual optimization, Lightning cannot tell which batches make an update.")
+    batches, epochs = trainer.num_training_batches, trainer.max_epochs or -1
+    accumulations = _accumulations(trainer)
+    steady = accumulations[0] if len(set(accumulations)) == 1 else None
+    limits = [trainer.max_steps] if trainer.max_steps > 0 else []
+    per_epoch = [math.ceil(batches / n) for n in accumulations] if math.isfinite(batches) else []
+    if per_epoch and epochs > 0:
+        limits.append(sum(per_epoch[:epochs]) + per_epoch[-1] * max(epochs - len(per_epoch), 0))
+    batch_size = getattr(trainer.train_dataloader, "batch_size", None)
+    return fitted(
+        schedule,
+        "Lightning knows the total from Trainer(max_steps=), or from max_epochs= and a loader that has a length.",
+        steps=min(limits, default=None),
+        steps_per_epoch=per_epoch[0] if per_epoch and steady else None,
+        samples_per_step=batch_size * steady * trainer.world_size if batch_size and steady else None,
+    )
+
+
+def _accumulations(trainer: "pl.Trainer") -> list[int]:
+    """Return the batches in an update for the first epochs; the last value holds from then on."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if hasattr(callback, "get_accumulate_grad_batches"):  # GradientAccumulationScheduler, under either name.
+            return [callback.get_accumulate_grad_batches(epoch) for epoch in range(max(callback.epochs) + 1)]
+    return [trainer.accumulate_grad_batches]

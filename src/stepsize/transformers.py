@@ -1,0 +1,180 @@
+"""A schedule, or a trial of a search, for the `Trainer` of Hugging Face's transformers."""
+
+import copy
+import math
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from stepsize.adapting import check_fresh_start, fitted, is_scratch, second_scheduler
+from stepsize.extras import needs
+from stepsize.schedules import Schedule
+from stepsize.schedules.lengths import UnresolvedError
+from stepsize.search.trial import ScheduleLike, Trial, schedule_of
+
+with needs("transformers"):
+    from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainerState, TrainingArguments
+    from transformers.trainer_utils import SaveStrategy, has_length
+
+    from stepsize.torch.adapting import Reporter, SoleScheduler, shared_folder
+
+__all__ = ["attach"]
+
+
+def attach(trainer: Trainer, schedule: ScheduleLike, **options: Any) -> None:
+    """Make `trainer.train()` follow a schedule, in place of `lr_scheduler_type` and the warm-up arguments.
+
+    The total and the epoch length come from the trainer, unless the schedule has its own. Attaching
+    again replaces the schedule, and undoes all that an earlier trial changed.
+
+    Given a `Trial`, the run lasts `trial.steps` updates and reports each one's loss. In a search it
+    takes `trial.seed` and writes to `trial.dir`; reporting, the Hub and early stopping are off.
+
+    Args:
+        trainer: A `Trainer`, or an instance of a subclass.
+        schedule: A schedule, its text form, a config or a `Trial`. With no peak, `learning_rate` is the peak.
+        **options: `momentum`, `weight_decay` or `plateau`, as for `stepsize.torch.Scheduler`.
+    """
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"attach() takes a transformers Trainer and then a schedule, not {trainer!r:.80}.")
+    _check_unscheduled(trainer)
+    kind: Any = _TrialDriver if isinstance(schedule, Trial) else _Driver
+    driver = kind(trainer, schedule, options)
+    for earlier in [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, _Driver)]:
+        earlier.detach()
+    driver.attach()
+
+
+def _check_unscheduled(trainer: Trainer) -> None:
+    args = trainer.args
+    if trainer.lr_scheduler is not None and not trainer._created_lr_scheduler:
+        raise second_scheduler(type(trainer.lr_scheduler).__name__, "pass optimizers=(optimizer, None) to the Trainer")
+    if "layerwise" in args.optim:
+        raise second_scheduler("A layer-wise optim=", "choose its variant without '_layerwise'")
+    if args.lr_scheduler_type != "linear" or args.get_warmup_steps(10**6):
+        warnings.warn(
+            "The schedule replaces lr_scheduler_type and the warm-up in TrainingArguments, which now have no "
+            "effect: remove them, and give the schedule its own warmup=.",
+            stacklevel=3,
+        )
+
+
+class _Scheduler(SoleScheduler):
+    saved: Mapping[str, Any] | None = None
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self.saved = state_dict
+        super().load_state_dict(state_dict)
+
+
+class _Driver(TrainerCallback):
+    """Builds the trainer's scheduler for each run."""
+
+    def __init__(self, trainer: Trainer, schedule: ScheduleLike, options: dict[str, Any]) -> None:
+        self._trainer, self._schedule, self._options = trainer, schedule_of(schedule), options
+        self._replaced: dict[str, Any] = {}
+
+    def attach(self) -> None:
+        self._replace(create_scheduler=self._create_scheduler)
+        self._trainer.add_callback(self)
+
+    def detach(self) -> None:
+        vars(self._trainer).update(self._replaced)
+        self._trainer.remove_callback(self)
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        # Trainer hides the warning of a jump when it loads, and save_only_model leaves it nothing to load.
+        if state.global_step:
+            self._scheduler.load_state_dict(self._scheduler.saved or {"last_epoch": state.global_step})
+
+    def _replace(self, **attributes: Any) -> None:
+        self._replaced |= {name: getattr(self._trainer, name) for name in attributes}
+        vars(self._trainer).update(attributes)
+
+    def _create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        trainer: Any = self._trainer
+        if trainer.lr_scheduler is None:
+            # The scaler is needed because Trainer misses the updates that a fused optimizer, its default, skips.
+            trainer.lr_scheduler = self._scheduler = _Scheduler(
+                optimizer or trainer.optimizer,
+                self._fitted_to(num_training_steps),
+                trainer.accelerator.scaler,
+                **self._options,
+            )
+            trainer._created_lr_scheduler = True  # The next train() then asks for a new one.
+        elif not isinstance(trainer.lr_scheduler, _Scheduler):
+            raise second_scheduler(type(trainer.lr_scheduler).__name__, "take it out of the Trainer and its configs")
+        return trainer.lr_scheduler
+
+    def _fitted_to(self, steps: int) -> Schedule:
+        trainer, args = self._trainer, self._trainer.args
+        fit = partial(
+            fitted,
+            self._schedule,
+            "Trainer knows the epoch length only for a dataset that has a length, and never the tokens in an update.",
+            steps=steps,
+            samples_per_step=trainer.get_total_train_batch_size(args),
+        )
+        if not self._options:
+            with suppress(UnresolvedError):  # Building a loader can be slow, so it waits until epochs are needed.
+                return fit()
+        loader = trainer.get_train_dataloader()
+        per_epoch = math.ceil(len(loader) / args.gradient_accumulation_steps) if has_length(loader) else None
+        return fit(steps_per_epoch=per_epoch)
+
+
+class _TrialDriver(_Driver):
+    """Also makes the run a trial's. It changes a copy of the arguments, which the user may share."""
+
+    def __init__(self, trainer: Trainer, trial: Trial, options: dict[str, Any]) -> None:
+        super().__init__(trainer, trial, options)
+        if trainer.model_init is None:
+            check_fresh_start(
+                trial, trainer.state.global_step, "build a new Trainer in train(), or give it model_init="
+            )
+        self._reporter = Reporter(trial)
+        self._silenced: list[TrainerCallback] = []
+
+    def attach(self) -> None:
+        trainer, trial = self._trainer, self._reporter.trial
+        self._training_step = trainer.training_step
+        self._replace(args=copy.copy(trainer.args), training_step=self._step_and_note_loss)
+        trainer.args.max_steps = trial.steps
+        if is_scratch(trial):
+            self._keep_apart(trial)
+        super().attach()
+
+    def detach(self) -> None:
+        super().detach()
+        self._trainer.callback_handler.callbacks += self._silenced
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        check_fresh_start(self._reporter.trial, state.global_step, "pass no resume_from_checkpoint in a search")
+        super().on_train_begin(args, state)
+        self._reporter.restart(state.global_step)
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._reporter.finish_update(partial(self._trainer.accelerator.reduce, reduction="mean"), summed=True)
+
+    def _step_and_note_loss(self, *args: Any, **kwargs: Any) -> Any:
+        """Trainer's own logs are averages over many updates, with the NaNs left out."""
+        loss = self._training_step(*args, **kwargs)
+        self._reporter.add(loss)
+        return loss
+
+    def _keep_apart(self, trial: Trial) -> None:
+        args, handler = self._trainer.args, self._trainer.callback_handler
+        args.output_dir, args.seed = str(shared_folder(trial)), trial.seed
+        args.push_to_hub, args.report_to = False, []
+        if not args.load_best_model_at_end:
+            args.save_strategy = SaveStrategy.NO
+        self._silenced = list(filter(_outlives_or_stops_run, handler.callbacks))
+        handler.callbacks = [callback for callback in handler.callbacks if callback not in self._silenced]
+
+
+def _outlives_or_stops_run(callback: TrainerCallback) -> bool:
+    """Whether a callback stops a run early, or reports it to TensorBoard, W&B and the like."""
+    reports = any(kind.__module__.startswith("transformers.integrations") for kind in type(callback).__mro__)
+    return reports or isinstance(callback, EarlyStoppingCallback)
