@@ -17,17 +17,18 @@ if TYPE_CHECKING:
     from stepsize.schedules.files import load as load
     from stepsize.schedules.files import loads as loads
     from stepsize.schedules.files import save as save
-    from stepsize.search import Search as Search
-    from stepsize.search import Trial as Trial
-    from stepsize.search import range_test as range_test
-    from stepsize.search import tune as tune
+    from stepsize.search import *  # noqa: F403
 
 __version__ = "0.1.0"
 
 _MODULES = ("accelerate", "keras", "lightning", "optax", "runs", "search", "torch", "transformers")
+_SEARCH_NAMES = (
+    "Command JournalError Plan RangeTestResult RayExecutor Search Trial TrialFailedError TrialNotObeyedError "
+    "TrialRecord TrialStopped TuneResult range_test tune"
+)
 _HOMES = {
     **dict.fromkeys(("dumps", "load", "loads", "save"), "schedules.files"),
-    **dict.fromkeys(("Search", "Trial", "range_test", "tune"), "search"),
+    **dict.fromkeys(_SEARCH_NAMES.split(), "search"),
 }
 
 if not TYPE_CHECKING:  # Type checkers keep reporting misspelt names.

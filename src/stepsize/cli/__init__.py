@@ -1,5 +1,6 @@
 """The `stepsize` command. Each command imports what it needs when it runs, so all start quickly."""
 
+import sys
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Annotated
@@ -35,6 +36,16 @@ def _options(
     pass
 
 
+def _with_ray_address(words: list[str]) -> list[str]:
+    """Give a bare `--ray` an empty address, since Typer has no options whose value is optional."""
+    own = words[: words.index("--")] if "--" in words else words
+    if "--ray" in own:
+        index = own.index("--ray")
+        if not own[index + 1 :] or own[index + 1].startswith("-") or ".py:" in own[index + 1]:
+            return [*words[:index], "--ray=", *words[index + 1 :]]
+    return words
+
+
 def main() -> None:
     """Run the command line."""
-    app(prog_name="stepsize")
+    app(_with_ray_address(sys.argv[1:]), prog_name="stepsize")

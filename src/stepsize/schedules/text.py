@@ -29,6 +29,8 @@ def parse(source: str | Mapping[Any, Any] | Schedule) -> Schedule:
         return source
     if isinstance(source, Mapping):
         return from_data(source)
+    if source is None:
+        raise TypeError("Expected a schedule, not None. A search that was inconclusive has none: see result.reason.")
     if not isinstance(source, str):
         raise TypeError(
             f"Expected a schedule, its text form or a mapping, such as ss.cosine(3e-4), not {source!r:.80}."

@@ -32,6 +32,7 @@ class Trial:
     Attributes:
         steps: The number of optimizer updates to take.
         seed: The seed for initial weights and data order.
+        number: The trial's place in its search, from 0.
         losses: The losses reported so far.
         stopped: Whether `report` has ended the trial.
     """
@@ -42,6 +43,7 @@ class Trial:
         seed: int = 0,
         dir: str | Path | None = None,
         *,
+        number: int = 0,
         hopeless: Callable[[Sequence[float]], bool] | None = None,
     ) -> None:
         self._schedule = parse(schedule)
@@ -49,6 +51,7 @@ class Trial:
             raise ValueError(f"A trial needs a length: call .over(steps) on {self._schedule}.")
         self.steps: int = self._schedule.total
         self.seed = seed
+        self.number = number
         self.losses: list[float] = []
         self.stopped = False
         self._dir = None if dir is None else Path(dir)
@@ -119,7 +122,7 @@ class Trial:
             return
         if self._clocks:
             counted = min((clock() for clock in self._clocks), key=lambda n: abs(n - self.steps))
-            if not self.steps - min(self.steps // 2, _SKIPPED_UPDATES) <= counted <= self.steps + 1:
+            if abs(counted - self.steps) > min(self.steps // 2, _SKIPPED_UPDATES + self.steps // 1000):
                 raise TrialNotObeyedError(
                     f"The scheduler was {f'stepped {counted:,} times' if counted else 'never stepped'} in a trial of "
                     f"{self.steps:,} updates: take trial.steps updates, and call scheduler.step() after each."

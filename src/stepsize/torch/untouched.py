@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Sampler
 
 from stepsize.torch.hooks import Attachment
 
-_STATEFUL = (nn.Module, Optimizer, GradScaler, LRScheduler, Attachment, Sampler)
+_STATEFUL = (nn.Module, Optimizer, GradScaler, LRScheduler, Sampler)
 
 
 class Snapshot:
@@ -72,6 +72,8 @@ class Snapshot:
             self._undo.append(partial(setattr, item.bit_generator, "state", item.bit_generator.state))
         elif isinstance(item, DataLoader):  # Its data is only read.
             children = (item.generator, item.sampler, item.batch_sampler)
+        elif isinstance(item, Attachment):  # The user's scheduler must not notice that another stood in.
+            children = (vars(item), item.owner())
         elif isinstance(item, _STATEFUL):
             children = (vars(item),)
         elif isinstance(item, dict):

@@ -1,0 +1,41 @@
+"""`stepsize range-test`: a quick look at which rates a training function bears."""
+
+from typing import Annotated
+
+import typer
+
+import stepsize as ss
+from stepsize.cli import common, running
+
+
+def range_test(
+    target: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="A function that reports its losses.")],
+    updates: Annotated[int, typer.Option("--steps", metavar="N", help="Optimizer updates in the test.")] = 100,
+    start: Annotated[float, typer.Option("--from", metavar="RATE", help="The first rate.")] = 1e-7,
+    end: Annotated[float, typer.Option("--to", metavar="RATE", help="The last rate.")] = 10.0,
+    mode: Annotated[str, typer.Option(metavar="exponential|linear", help="How the rate rises.")] = "exponential",
+    seed: running.Seed = 0,
+    report: running.Report = None,
+    plot: common.Plot = None,
+    as_json: common.Json = False,
+    force: common.Force = False,
+) -> None:
+    """Train briefly at a rising rate, and suggest a peak.
+
+    \b
+    Example:
+      stepsize range-test train.py:train --plot range.png
+    """  # noqa: D301
+    common.check_output(report, [".html"], force)
+    common.check_output(plot, common.PICTURES, force)
+    train = running.load_target(target)
+    with running.users_code():
+        result = ss.range_test(train, updates, start=start, end=end, mode=mode, seed=seed)
+    if as_json:
+        common.print_json(result.to_dict())
+    else:
+        typer.echo(result)
+    with common.input_errors():
+        running.save_all(result, report, plot)
+    if not result.conclusive:
+        raise typer.Exit(common.Exit.NO_ANSWER)

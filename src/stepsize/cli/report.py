@@ -1,0 +1,65 @@
+"""`stepsize report`: the result of a search, from its journal."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stepsize.cli import common, running
+
+if TYPE_CHECKING:
+    from stepsize.search import TuneResult
+
+
+def report(
+    journal: Annotated[Path, typer.Argument(metavar="JOURNAL", help="The journal of a search, finished or not.")],
+    report: running.Report = None,
+    plot: common.Plot = None,
+    as_json: common.Json = False,
+    force: common.Force = False,
+) -> None:
+    """Show the result of a search again, and rebuild its report.
+
+    \b
+    Example:
+      stepsize report search.jsonl --report report.html
+    """  # noqa: D301
+    from stepsize.search.journal import read
+    from stepsize.search.result import conclude
+
+    common.check_output(report, [".html"], force)
+    common.check_output(plot, common.PICTURES, force)
+    with common.input_errors():
+        contents = read(journal)
+        result = conclude(contents.settings, list(contents.trials.values()), interrupted=not contents.finished)
+        print_result(result, as_json)
+        running.save_all(result, report, plot)
+    if not result.conclusive:
+        raise typer.Exit(common.Exit.NO_ANSWER)
+
+
+def print_result(result: "TuneResult", as_json: bool, command: str | None = None, saved: Path | None = None) -> None:
+    """Print the table of trials and the recommendation. `command` replaces the line of Python."""
+    if as_json:
+        common.print_json(result.to_dict() | {"command": command, "schedule_file": saved and str(saved)})
+        return
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    settings, several = result.settings, len(result.settings.shapes) > 1
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for name in ["trial", *["shape"] * several, "updates", "peak", settings.metric or "score", "seconds"]:
+        table.add_column(Text(name), justify="right")
+    for trial in sorted(result.trials, key=lambda trial: (trial.steps, trial.shape, trial.peak)):
+        shape = f"{trial.shape + 1} {type(settings.shapes[trial.shape]).__name__}"
+        score = "diverged" if trial.score is None else f"{trial.score:.6g}"
+        cells = [*[shape] * several, f"{trial.steps:,}", f"{trial.peak:g}", score, f"{trial.seconds:.1f}"]
+        table.add_row(str(trial.number), *cells)
+    Console().print(table)
+    typer.echo(f"\n{'Higher' if settings.maximize else 'Lower'} scores are better.")
+    for schedule, best in result.candidates if several else ():
+        typer.echo(f"{best:>12.6g}  {schedule}")
+    summary = str(result)
+    typer.echo(summary.replace(result.code, command) if command and result.code else summary)

@@ -1,0 +1,51 @@
+"""Self-contained HTML reports."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+from matplotlib.axes import Axes
+
+from stepsize.report.sweep import draw_sweep
+from stepsize.report.tuning import by_length, draw_curves, draw_valleys
+from stepsize.schedules import parse, picture
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("stepsize.report"), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+)
+
+
+def _figure(paint: Callable[[Axes], object], size: tuple[float, float] = (8, 4.2)) -> Markup:
+    return Markup(picture.svg(paint, size))  # Matplotlib escapes the text in it.
+
+
+def _save(path: Path, paint: Callable[[Axes], object], template: str, parts: Callable[[], dict[str, Any]]) -> None:
+    if path.suffix.lower() in (".png", ".svg"):
+        picture.save(paint, path)
+    elif path.suffix.lower() in (".html", ".htm"):
+        path.write_text(_TEMPLATES.get_template(template).render(plot=_figure(paint), **parts()), encoding="utf-8")
+    else:
+        raise ValueError(f"{path}: a report ends in .html, and a plot in .png or .svg.")
+
+
+def save_tuning(result: Mapping[str, Any], path: Path) -> None:
+    """Write the report or the plot of a search."""
+
+    def parts() -> dict[str, Any]:
+        reported = [trials for trials in by_length(result).values() if any(trial["curve"] for trial in trials)]
+        schedule = result["schedule"] and parse(result["schedule"])
+        return {
+            "result": result,
+            "curves": [_figure(partial(draw_curves, trials), (4.4, 3.2)) for trials in reported],
+            "schedule": schedule and _figure(partial(picture.draw, [schedule]), (8, 2.6)),
+        }
+
+    _save(path, partial(draw_valleys, result), "tuning.html", parts)
+
+
+def save_sweep(result: Mapping[str, Any], path: Path) -> None:
+    """Write the report or the plot of a range test."""
+    _save(path, partial(draw_sweep, result), "sweep.html", lambda: {"result": result})

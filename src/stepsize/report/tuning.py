@@ -1,0 +1,75 @@
+"""Plots of a search, from `TuneResult.to_dict()`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+
+from stepsize.schedules.picture import new_axes, tidy
+
+ACCENT = "#c2410c"
+
+
+def by_length(result: Mapping[str, Any]) -> dict[int, list[dict[str, Any]]]:
+    """Group the winning shape's trials by length, each group in order of peak."""
+    groups: dict[int, list[dict[str, Any]]] = {}
+    for trial in sorted(result["trials"], key=lambda trial: (trial["steps"], trial["peak"])):
+        if trial["shape"] == result["shape"]:
+            groups.setdefault(trial["steps"], []).append(trial)
+    return groups
+
+
+def fit_range(ax: Axes, low: float, high: float) -> None:
+    """Show these values, and let those that blew up leave the picture."""
+    margin = 0.08 * (high - low) or 0.05 * abs(high) or 1
+    ax.set_ylim(low - margin, high + margin)
+
+
+def draw_valleys(result: Mapping[str, Any], ax: Axes | None = None) -> Axes:
+    """Draw the score against the peak, a line for each length."""
+    ax = ax or new_axes()
+    groups, sign, shown = by_length(result), -1 if result["maximize"] else 1, []
+    colours = colormaps["viridis"](np.linspace(0.8, 0, len(groups)))
+    for (steps, trials), colour in zip(groups.items(), colours, strict=True):
+        scored = [trial for trial in trials if not trial["diverged"]]
+        scores = [trial["score"] for trial in scored]
+        ax.plot([trial["peak"] for trial in scored], scores, "o-", color=colour, ms=4, label=f"{steps:,} updates")
+        if scores:  # Scores up to the best are of runs that trained; those after it may be astronomical.
+            shown += scores[: int(np.argmin(sign * np.array(scores))) + 1] + ([] if shown else scores[:1])
+    if diverged := [trial["peak"] for trials in groups.values() for trial in trials if trial["diverged"]]:
+        edge = [0.03 if result["maximize"] else 0.97] * len(diverged)
+        ax.plot(diverged, edge, "x", color="crimson", transform=ax.get_xaxis_transform(), label="diverged")
+    if result["interval"]:
+        ax.axvspan(*result["interval"], color=ACCENT, alpha=0.12, lw=0, label="about as good")
+        ax.axvline(result["peak"], color=ACCENT, label=f"best for {result['steps']:,}: {result['peak']:g}")
+    if shown:
+        fit_range(ax, min(shown), max(shown))
+    direction = "higher" if result["maximize"] else "lower"
+    tidy(ax, "peak learning rate", f"{result['metric'] or 'score'} ({direction} is better)")
+    ax.yaxis.label.set_parse_math(False)
+    if groups:
+        ax.set_xscale("log")
+        ax.legend(fontsize="small")
+    return ax
+
+
+def draw_curves(trials: Sequence[Mapping[str, Any]], ax: Axes) -> None:
+    """Draw the training losses of trials of one length."""
+    peaks = [trial["peak"] for trial in trials]
+    shade, ends = LogNorm(min(peaks) / 1.01, max(peaks) * 1.3), []
+    for trial in trials:
+        curve = np.array(trial["curve"], float)
+        middles = (np.arange(len(curve)) + 0.5) * trial["updates"] / max(len(curve), 1)
+        ax.plot(
+            middles, curve, lw=1.2, color=colormaps["plasma"](0.9 * shade(trial["peak"])), label=f"{trial['peak']:g}"
+        )
+        if np.isfinite(curve).any():
+            ends += [np.nanmin(curve), *curve[:1][np.isfinite(curve[:1])]]
+    if ends:
+        fit_range(ax, min(ends), max(min(ends), *ends[1::2][:1]))
+    tidy(ax, "update", "training loss")
+    ax.set_title(f"{trials[0]['steps']:,} updates", fontsize="medium")
+    ax.legend(title="peak", fontsize="x-small", title_fontsize="x-small", ncols=1 + (len(trials) > 5))

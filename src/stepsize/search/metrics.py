@@ -1,0 +1,68 @@
+"""Finding a score in a program's output or result file."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from stepsize.schedules.arguments import unknown
+
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan\b|inf(?:inity)?\b)"
+# After a name: a quote, a separator or table rule, perhaps a wrapper such as `tensor(`, then the number.
+_VALUE = rf"""["']?[\s:=|│]+(?:[\w.]+\(\[?)?["']?(?P<value>{_NUMBER})(?P<comma>,\d+)?"""
+_NAMED = re.compile(rf"(?<![\w/.-])(?P<name>[a-z][\w/.-]{{0,60}}){_VALUE}", re.IGNORECASE)
+_SEPARATORS = ",;\t"
+_LONGEST_LINE = 1_000_000
+
+
+def _lines(path: Path) -> Iterator[str]:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        while line := file.readline(_LONGEST_LINE):
+            yield _COLOUR.sub("", line) if "\x1b" in line else line
+
+
+def _last_named(lines: Iterable[str], metric: str) -> str | None:
+    pattern = re.compile(rf"(?<![\w/.-]){re.escape(metric)}{_VALUE}", re.IGNORECASE)
+    wanted, last = metric.lower(), None
+    for line in lines:
+        if wanted in line.lower():
+            last = [last, *pattern.finditer(line)][-1]
+    if last and last["comma"] and last["value"].lstrip("+-").isdigit():
+        raise ValueError(f"{last[0]!r} is ambiguous: print the score with a decimal point and no thousands separator.")
+    return last and last["value"]
+
+
+def _last_in_column(lines: Iterator[str], metric: str) -> str | None:
+    """Find the header, wherever it is, and return the column's last value."""
+    for line in lines:
+        for separator in _SEPARATORS:
+            names = [name.strip().lower() for name in next(csv.reader([line], delimiter=separator), [])]
+            if metric.lower() in names and (separator in line or not set(line) & set(_SEPARATORS)):
+                column, last = names.index(metric.lower()), None
+                for row in csv.reader(lines, delimiter=separator):
+                    cell = row[column].strip() if column < len(row) else ""
+                    if cell and cell.lower() != metric.lower():
+                        last = cell
+                return last if last is None or separator == "," else last.replace(",", ".")
+    return None
+
+
+def read_metric(path: Path, metric: str | None) -> float:
+    """Return the last value of `metric` in a log, JSON or CSV file; without a name, the number on its last line."""
+    if metric is None:
+        found = [line for line in _lines(path) if line.strip()][-1:]
+        text = found[0].strip() if found else ""
+    elif path.suffix.lower() in (".csv", ".tsv"):
+        text = _last_in_column(_lines(path), metric) or ""
+    else:
+        text = _last_named(_lines(path), metric) or ""
+    if re.fullmatch(_NUMBER, text, re.IGNORECASE):
+        return float(text)
+    if text and metric:
+        raise ValueError(f"The last {metric} in {path} is {text!r:.80}, which is not a number.")
+    names = list(dict.fromkeys(match["name"] for line in _lines(path) for match in _NAMED.finditer(line)))[-30:]
+    if metric is None:
+        raise ValueError(f"The last line of {path} is not a number: name the score with --metric ({', '.join(names)}).")
+    hint = unknown("metric", metric, names) if names else f"Print a line such as {metric}=0.25."
+    raise ValueError(f"{path} has no value of {metric}. {hint}")

@@ -1,0 +1,211 @@
+"""The range test: one short run whose rate rises until the loss gives way."""
+
+import math
+import os
+import tempfile
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from stepsize.schedules import Schedule, arguments, cyclical, one_cycle, piecewise
+from stepsize.schedules.lengths import Length
+from stepsize.search.running import Train, call
+from stepsize.search.settings import DEFAULT_SHAPE
+from stepsize.search.trial import Trial, TrialNotObeyedError
+from stepsize.search.valley import Floats
+from stepsize.search.verdict import rounded
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_KNEE = 0.875  # The share of the loss's whole fall that marks where a higher rate stops paying.
+_BELOW_KNEE = 0.5  # Octaves.
+_SMOOTHING = ((0.011, 8.0), (0.04, 4.5))  # A width as a share of the sweep, and the fall it needs in its own noise.
+_BOUND_RATIO = 4.0
+
+
+@dataclass(frozen=True, repr=False)
+class RangeTestResult:
+    """The outcome of a range test. Print it for a summary.
+
+    Attributes:
+        rates: The rates at which the loss was measured.
+        losses: The loss at each.
+        suggestion: A good peak for a decaying schedule. None if the curve shows nothing, like `bounds`.
+        divergence: The rate at which the loss climbed back; None if it never did.
+        bounds: The lower and upper rate for cyclical and one-cycle schedules.
+        reason: Why there is no suggestion, or None.
+        updates: The updates spent.
+    """
+
+    rates: tuple[float, ...]
+    losses: tuple[float, ...]
+    updates: int
+    suggestion: float | None = None
+    divergence: float | None = None
+    bounds: tuple[float, float] | None = None
+    reason: str | None = None
+
+    @property
+    def conclusive(self) -> bool:
+        """Whether there is a suggestion."""
+        return self.reason is None
+
+    @property
+    def schedule(self) -> Schedule | None:
+        """A warm-up and linear decay at the suggested peak; resolve it with `.over(steps)`."""
+        return None if self.suggestion is None else DEFAULT_SHAPE.with_peak(self.suggestion)
+
+    def cyclical(self, half_cycle: Length, **options: Any) -> Schedule:
+        """Build a cyclical schedule between the bounds. `options` go to `ss.cyclical`."""
+        lower, upper = self._bounds()
+        return cyclical(upper, lower, half_cycle, **options)
+
+    def one_cycle(self, **options: Any) -> Schedule:
+        """Build a one-cycle schedule that rises from the lower bound to the upper. `options` go to `ss.one_cycle`."""
+        lower, upper = self._bounds()
+        return one_cycle(upper, **{"warmup_from": lower, **options})
+
+    def _bounds(self) -> tuple[float, float]:
+        if self.bounds is None:
+            raise ValueError(f"The range test found no bounds, because {self.reason}")
+        return self.bounds
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the result as plain data."""
+        code = self.schedule and f"schedule = {self.schedule!r}.over(steps)"
+        return {"conclusive": self.conclusive, "code": code, **vars(self)}
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw the loss against the rate, with the suggestion and the bounds."""
+        from stepsize.report.sweep import draw_sweep
+
+        return draw_sweep(self.to_dict(), ax)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a self-contained `.html` report, or the plot as `.png` or `.svg`."""
+        from stepsize.report.pages import save_sweep
+
+        save_sweep(self.to_dict(), Path(path))
+
+    def __repr__(self) -> str:
+        if self.bounds is None:
+            return f"No suggestion: {self.reason}"
+        edge = f"diverges at {self.divergence:g}" if self.divergence else f"does not diverge up to {self.rates[-1]:g}"
+        return (
+            f"Suggested peak {self.suggestion:g}; the loss {edge}. "
+            f"Bounds for cycles: {self.bounds[0]:g} to {self.bounds[1]:g}.\n{self.to_dict()['code']}"
+        )
+
+
+def sweep_schedule(steps: int, start: float, end: float, mode: str) -> Schedule:
+    """Return the rising schedule, whose first update is at `start` and whose last is at `end`."""
+    steps = arguments.count("steps", steps)
+    if steps < 3:
+        raise ValueError(f"steps={steps} is too few for a range test: take about 100.")
+    if not arguments.positive("start", start) < arguments.positive("end", end):
+        raise ValueError(f"start={start:g} must be below end={end:g}: the rate rises.")
+    shape = arguments.one_of("exponential", "linear")("mode", mode)
+    return piecewise([(0, start), (steps - 1, end)], shape).over(steps)
+
+
+def has_given_way(losses: Sequence[float]) -> bool:
+    """Whether the loss is now far above all that it did on the way to its minimum."""
+    if len(losses) < 13 or min(losses[-3:]) <= losses[0]:
+        return False
+    finite = [loss for loss in losses if math.isfinite(loss)] or [0.0]
+    before = finite[: max(finite.index(min(finite)) + 1, 10)]
+    high, low = max(before), min(before)
+    return min(losses[-3:]) > high + 2 * max(high - low, 1e-4 * abs(high))
+
+
+def _smoothed(losses: Floats, width: float) -> tuple[Floats, float]:
+    """Return the smoothed curve, and the factor by which its noise has shrunk."""
+    reach = math.ceil(3 * width)
+    kernel = np.exp(-0.5 * (np.arange(-reach, reach + 1) / width) ** 2)
+    kernel /= kernel.sum()
+    return np.convolve(np.pad(losses, reach, mode="symmetric"), kernel, mode="valid"), float(np.linalg.norm(kernel))
+
+
+def read_curve(
+    rates: Sequence[float], losses: Sequence[float], *, planned: int, updates: int, least_fall: float = 0.0
+) -> RangeTestResult:
+    """Find the suggestion, the divergence point and the bounds in a curve that was to have `planned` points.
+
+    Only differences between losses are used, so an offset or a scale changes nothing.
+    """
+    curve = {"rates": tuple(rates), "losses": tuple(losses), "updates": updates}
+
+    def decline(reason: str) -> RangeTestResult:
+        warnings.warn(f"The range test has no suggestion: {reason}", stacklevel=4)
+        return RangeTestResult(**curve, reason=reason)  # type: ignore[arg-type]
+
+    y, x = np.array(losses, float), np.log2(rates)
+    finite = np.isfinite(y)
+    if finite[:3].sum() < 2:
+        return decline("the loss is not finite even at the lowest rates. Lower start, or look for NaN in the data.")
+    first = float(np.median(y[finite][: max(planned // 12, 1)]))
+    extent = first - y[finite].min()
+    y = np.where(finite, y, np.inf).clip(max=first + 2 * extent)  # How far a loss blew up says nothing.
+    calm = np.array(losses)[: max(int(y.argmin()) + 1, 10)]
+    bends = np.abs(np.diff(calm[np.isfinite(calm)], 2))
+    noise = 0.6 * float(np.median(bends)) if len(bends) > 6 else 0.0
+    for share, needed in _SMOOTHING:
+        smooth, quieter = _smoothed(y, share * planned)
+        if (fall := first - smooth.min()) > max(needed * quieter * noise, least_fall, 0):
+            break
+    else:
+        return decline(
+            "the loss never fell by more than its noise. Check that the model can learn, widen start and end, "
+            "or use tune(), which needs no early fall."
+        )
+
+    lowest = int(smooth.argmin())
+    climbed = lowest + np.flatnonzero(smooth[lowest:] > smooth[lowest] + fall / 2)
+    cut_short = len(y) < planned and not finite[-1]
+    edge = int(climbed[0]) if len(climbed) else len(y) - 1 if cut_short else None
+    if edge is None and lowest == len(y) - 1 and np.interp(x[-1] - 1, x, smooth) - smooth[-1] > 0.35 * fall:
+        return decline(f"the loss is still falling fast at the highest rate, {rates[-1]:g}. Raise end.")
+    level = first - _KNEE * fall
+    after = int(np.argmax(smooth <= level))
+    pair = [after, max(after - 1, 0)]
+    knee = float(np.interp(level, smooth[pair], x[pair]))
+    # On a long flat stretch the sweep survives rates that a real run would not, so the upper bound stays near.
+    last_good = np.flatnonzero(smooth[:edge] <= level)[-1]
+    upper = rounded(min(x[last_good], knee + 1.5))
+    return RangeTestResult(
+        **curve,  # type: ignore[arg-type]
+        suggestion=min(rounded(knee - _BELOW_KNEE), upper),
+        divergence=None if edge is None else rounded(x[edge], 3),
+        bounds=(upper / _BOUND_RATIO, upper),
+    )
+
+
+def range_test(
+    train: Train, steps: int = 100, *, start: float = 1e-7, end: float = 10.0, mode: str = "exponential", seed: int = 0
+) -> RangeTestResult:
+    """Run `train` once at a rising rate, and suggest a peak from the losses that it reports.
+
+    This is a quick look, which cannot see how the best peak depends on the length of the run; `tune` can.
+
+    Args:
+        train: The function that `tune` takes. It must call `trial.report(loss)` at every update.
+        steps: The most updates to take.
+        start: The first rate.
+        end: The last rate.
+        mode: `"exponential"` or `"linear"`.
+        seed: The trial's seed.
+    """
+    schedule = sweep_schedule(steps, start, end, mode)
+    with tempfile.TemporaryDirectory(prefix="stepsize-") as folder:
+        trial = Trial(schedule, seed, folder, hopeless=has_given_way)
+        call(train, trial)
+    if not trial.losses:
+        raise TrialNotObeyedError("train() reported no loss: a range test needs trial.report(loss) at every update.")
+    trial._check_obeyed(diverged=trial.stopped or not math.isfinite(trial.losses[-1]))
+    count = len(trial.losses)
+    return read_curve(schedule(range(count)).tolist(), trial.losses, planned=trial.steps, updates=count)

@@ -1,0 +1,156 @@
+"""`tune` and `range_test` on a live model and optimizer."""
+
+import math
+import statistics
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any, Unpack
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from stepsize import search
+from stepsize.schedules import Schedule, parse
+from stepsize.search import RangeTestResult, Trial, TrialStopped, TuneResult
+from stepsize.search.record import score_of
+from stepsize.search.settings import DEFAULT_SHAPE
+from stepsize.search.sweep import has_given_way, read_curve, sweep_schedule
+from stepsize.search.tuning import TuneOptions
+from stepsize.torch.batches import Stream
+from stepsize.torch.loop import Loop, Loss
+from stepsize.torch.ranks import Ranks
+from stepsize.torch.scheduler import Scheduler
+
+_PROBE_BATCHES = 4
+_PROBES = 50  # Four forward passes at every second update cost about half as much as the updates.
+_LEAST_FALL = 0.05  # Of the spread between batches.
+
+
+def _train(loop: Loop, metric: str | None, trial: Trial) -> float:
+    with loop.session(trial.seed) as session:
+        batches, scheduler = Stream(loop.train_batches), Scheduler(loop.optimizer, trial.schedule)
+        for _ in range(trial.steps):
+            trial.report(session.update(batches, scheduler))
+        return session.evaluate(partial(score_of, metric=metric))
+
+
+def tune(
+    model: nn.Module,
+    optimizer: Optimizer,
+    loss: Loss,
+    train_batches: Iterable[Any],
+    valid_batches: Iterable[Any] | None = None,
+    *,
+    epochs: float | None = None,
+    steps: int | None = None,
+    budget: float = 1.5,
+    seed: int = 0,
+    score: Callable[[Any], Any] | None = None,
+    accumulate: int = 1,
+    clip: float | None = None,
+    autocast: torch.dtype | bool = False,
+    dry_run: bool = False,
+    **options: Unpack[TuneOptions],
+) -> TuneResult:
+    """Find the best peak rate for training a model from its present state, and leave that state as it was.
+
+    With a `DistributedDataParallel` model, call it in every process.
+
+    Args:
+        model: The model, on its device.
+        optimizer: Its optimizer. The groups keep the ratios between their rates.
+        loss: `loss(model, batch)` returns the batch's mean loss. Batches are moved to the model's device first.
+        train_batches: A `DataLoader`, a list or an endless iterator of batches of any type.
+        valid_batches: Batches whose mean loss is a trial's score.
+        epochs: The length of the full run, in passes over `train_batches`.
+        steps: The length of the full run in updates, in place of `epochs`.
+        budget: The most that all trials may cost together, in full runs.
+        seed: Seeds data order and dropout in every trial.
+        score: `score(model)` in place of the validation loss. It is called in eval mode, without gradients.
+        accumulate: Batches in an update.
+        clip: The largest gradient norm.
+        autocast: `torch.bfloat16` (or True), or `torch.float16`, which brings a gradient scaler.
+        dry_run: Return the `Plan` and run nothing.
+        **options: Those of `stepsize.tune`: `schedule`, `maximize`, `metric`, `journal`, `workers` and so on.
+    """
+    loop = Loop(model, optimizer, loss, train_batches, valid_batches, score, accumulate, clip, autocast)
+    loop.check_scorable()
+    per_epoch, ranks = loop.steps_per_epoch, Ranks(model)
+    if (epochs is None) == (steps is None):
+        raise ValueError("Give the length of the full run as either epochs= or steps=.")
+    if epochs is not None and per_epoch is None:
+        raise ValueError("The training batches have no length, so an epoch has none: pass steps=.")
+    total = DEFAULT_SHAPE.over(steps, epochs=epochs, steps_per_epoch=per_epoch).total or 0
+    if (given := options.get("schedule")) is not None:
+        shapes = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+        options["schedule"] = [_in_epochs(parse(shape), total, per_epoch) for shape in shapes]
+    if isinstance(options.get("executor"), ThreadPoolExecutor):
+        raise ValueError("Threads would train one model at once: use workers=, or an executor of processes.")
+    if ranks.ddp:
+        if options.get("executor") or (options.get("workers") or 1) > 1:
+            raise ValueError("A DDP model already runs each trial in all its processes: drop workers= and executor=.")
+        options["retries"] = 0
+    result: Any = ranks.lead_or_follow(
+        partial(_train, loop, options.get("metric")),
+        lambda train: search.tune(train, total, budget, seed, dry_run=dry_run, **options),
+    )
+    return result  # type: ignore[no-any-return]
+
+
+def _in_epochs(shape: Schedule, total: int, steps_per_epoch: int | None) -> Schedule:
+    """Give a shape the epoch's length, if it needs one."""
+    with suppress(ValueError):
+        return shape.over(total)
+    return shape.over(total, steps_per_epoch=steps_per_epoch)
+
+
+def range_test(
+    model: nn.Module,
+    optimizer: Optimizer,
+    loss: Loss,
+    batches: Iterable[Any],
+    steps: int = 100,
+    *,
+    start: float = 1e-7,
+    end: float = 10.0,
+    mode: str = "exponential",
+    seed: int = 0,
+    accumulate: int = 1,
+    clip: float | None = None,
+    autocast: torch.dtype | bool = False,
+) -> RangeTestResult:
+    """Train briefly at a rising rate, suggest a peak, and leave the model and optimizer as they were.
+
+    The loss is followed on the same four batches throughout, so the curve is free of batch noise. The arguments
+    are those of `stepsize.range_test` and of `stepsize.torch.tune`.
+    """
+    loop = Loop(model, optimizer, loss, batches, accumulate=accumulate, clip=clip, autocast=autocast)
+    trial = Trial(schedule := sweep_schedule(steps, start, end, mode), hopeless=has_given_way)
+    every = max(trial.steps // _PROBES, 1)
+    rates, curve = [], []
+    with loop.session(seed) as session, suppress(TrialStopped):
+        stream, scheduler = Stream(batches), Scheduler(optimizer, schedule)
+        probes = [next(stream) for _ in range(_PROBE_BATCHES)]
+        for t in range(trial.steps):
+            training_loss = session.update(stream, scheduler)
+            if (trial.steps - 1 - t) % every == 0:
+                session.seed(seed)  # The same dropout masks each time.
+                with torch.no_grad():
+                    total = sum(session.loss(probe).item() for probe in probes)
+                session.seed(seed + t + 1)
+                rates.append(schedule(t))
+                curve.append(session.ranks.mean(total, len(probes)))
+            trial.report(training_loss)
+    early = [value for value in trial.losses[: trial.steps // 10] if math.isfinite(value)]
+    with warnings.catch_warnings(action=None if session.ranks.leads else "ignore"):
+        return read_curve(
+            rates,
+            curve,
+            planned=math.ceil(trial.steps / every),
+            updates=len(trial.losses),
+            least_fall=_LEAST_FALL * statistics.pstdev(early) if early else 0.0,
+        )
