@@ -1,0 +1,122 @@
+"""What a run really did, and what went wrong in it."""
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from stepsize.runs.findings import Finding
+from stepsize.runs.loss_checks import loss_findings
+from stepsize.runs.rate_checks import RateChecks
+from stepsize.runs.reading import read
+from stepsize.runs.recovery import TOLERANCE, recover
+from stepsize.runs.recovery.trace import Trace
+from stepsize.runs.run import Run
+from stepsize.schedules import Schedule
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True)
+class Audit:
+    """The result of `audit`. Printing it gives a report.
+
+    Attributes:
+        run: The run that was audited.
+        schedule: The schedule that the run really followed, within 2% of the peak at every logged step,
+            on the clock of `run.unit`. None if no rate was logged, or no expression fits.
+        error: Its largest miss, as a share of the peak.
+        findings: What went wrong, in the order of the steps. Empty for a healthy run.
+    """
+
+    run: Run
+    schedule: Schedule | None
+    error: float | None
+    findings: tuple[Finding, ...]
+
+    @property
+    def verdict(self) -> str:
+        """One line on the schedule."""
+        run = self.run
+        if not run.rate:
+            return "unknown, as the log has no learning rate"
+        if self.schedule is None:
+            return f"none fits the logged rates within {TOLERANCE:.0%} of the peak"
+        return str(self.schedule) + (" (in epochs)" if run.unit == "epoch" else "")
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw the rate and the recovered schedule, with the loss below them and the findings marked."""
+        from stepsize.report.runs import draw_run
+
+        run = self.run
+        return draw_run(
+            title=run.name,
+            unit=run.unit,
+            rates={name: (series.steps, series.values) for name, series in run.groups.items()},
+            schedule=self.schedule,
+            losses={s.name: (s.steps, s.values) for s in (run.loss, *run.validation.values()) if s},
+            marks=[(finding.step, finding.kind) for finding in self.findings],
+            ax=ax,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the result as plain data."""
+        run = self.run
+        return {
+            "run": run.name,
+            "unit": run.unit,
+            "last_step": run.last_step,
+            "planned": run.planned,
+            "columns": {"rate": run.rate.name or None, "loss": run.loss.name or None, "validation": [*run.validation]},
+            "resumes": [resume.step for resume in run.resumes],
+            "schedule": self.schedule and str(self.schedule),
+            "error": self.error,
+            "findings": [vars(finding).copy() for finding in self.findings],
+            "notes": list(run.notes),
+        }
+
+    def __str__(self) -> str:
+        run = self.run
+        planned = f" of {run.planned:,}" if run.planned else ""
+        lines = [f"{run.name}: up to {run.at(run.last_step)}{planned}", f"Schedule: {self.verdict}"]
+        if self.error is not None:
+            group = f", the highest of {len(run.groups)} groups" if len(run.groups) > 1 else ""
+            lines.append(
+                f"  within {self.error:.2%} of the peak at all {len(run.rate):,} rows of {run.rate.name}{group}"
+            )
+            if run.steps[0] > 0.01 * run.last_step:
+                lines.append(f"  no rate was logged before {run.at(run.steps[0])}, so that part is inferred")
+        lines += [
+            f"Loss: {series.name} went from {series.values[0]:.4g} to {series.values[-1]:.4g}"
+            for series in (run.loss, *run.validation.values())
+            if series
+        ]
+        if run.resumes:
+            lines.append(f"Resumed at {', '.join(run.at(resume.step) for resume in run.resumes[:10])}")
+        lines += [f"Note: {note}" for note in run.notes]
+        lines += [f"\n[{finding.kind}] {finding.message}\n  Fix: {finding.fix}" for finding in self.findings]
+        return "\n".join(lines if self.findings else [*lines, "No faults found."])
+
+
+def audit(run: Run | str | os.PathLike[str]) -> Audit:
+    """Recover the schedule that a run followed, and look for faults in its rate and loss.
+
+    Args:
+        run: A run from `read`, or the path of its log.
+    """
+    run = run if isinstance(run, Run) else read(run)
+    if not run.rate:
+        return Audit(run, None, None, tuple(sorted(loss_findings(run, np.empty(0, np.int64)), key=_step)))
+    trace = Trace(run.steps, run.rates)
+    recovery = recover(trace, run.planned)
+    findings = list(RateChecks(run, trace, recovery.shape).findings())
+    rises = trace.steps[trace.jumps[trace.moves[trace.jumps - 1] > 0]]
+    planned_rises = np.setdiff1d(rises, [finding.step for finding in findings])
+    findings += loss_findings(run, planned_rises)
+    return Audit(run, recovery.schedule, recovery.error, tuple(sorted(findings, key=_step)))
+
+
+def _step(finding: Finding) -> int:
+    return finding.step

@@ -1,0 +1,1 @@
+"""From a few loss curves to the curve of any schedule."""

@@ -1,0 +1,153 @@
+"""From a table to a run: which column is what."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from stepsize.runs.logs import columns
+from stepsize.runs.logs.clock import ROW, Clock
+from stepsize.runs.logs.table import Table, listing
+from stepsize.runs.run import Run, Series
+
+_LARGEST_RATE = 1e30
+
+
+def assemble(
+    name: str, table: Table, *, step: str | None, rate: str | None, loss: str | None, steps_per_epoch: int | None
+) -> Run:
+    """Make a run of a table. A column left as None is found by its name."""
+    table = replace(table, notes=list(table.notes))
+    if not table.columns:
+        raise ValueError("Nothing has been logged yet.")
+    rates = {column: _rates(table, column) for column in _rate_columns(table, rate)}
+    training, validation = _losses(table, loss)
+    if not (rates or training or validation):
+        raise ValueError(
+            "No column looks like a rate or a loss: name one with rate= or loss= (--rate, --loss). "
+            f"The columns are {table.listing()}."
+        )
+    clock = _clock(table, step, steps_per_epoch)
+    groups = {column: clock.series(column, values) for column, values in rates.items()}
+    groups = {column: series for column, series in groups.items() if series}
+    leader = _leading_group(list(groups.values()))
+    shift = clock.lead or int(clock.unit == "update" and _counts_from_one(leader))
+    groups = {column: replace(series, steps=series.steps - shift) for column, series in groups.items()}
+    resumes = clock.resumes(rates[leader.name], table.reopened) if leader else ()
+    if not leader:
+        table.notes.append(f"No column looks like a rate: name it with rate= (--rate). There are {table.listing()}.")
+    if shift and not clock.lead:
+        table.notes.append("The log numbers updates from 1. Its rates are placed one step earlier, counting from 0.")
+    run = Run(
+        name=name,
+        rate=groups.get(leader.name, leader),
+        loss=clock.series(*training) if training else Series(),
+        validation={
+            column: series for column, values in validation.items() if (series := clock.series(column, values))
+        },
+        groups=groups,
+        unit=clock.unit,
+        planned=table.planned,
+        steps_per_epoch=clock.steps_per_epoch,
+        resumes=tuple(replace(resume, step=resume.step - shift) for resume in resumes),
+        notes=tuple(table.notes),
+    )
+    if not (run.rate or run.loss or run.validation):
+        raise ValueError(f"No row has both a step and a rate or loss. The columns are {table.listing()}.")
+    return run
+
+
+def _named(table: Table, role: str, asked: str) -> str:
+    """Find the column that the user named, whatever its letter case and punctuation."""
+    if asked in table.columns:
+        return asked
+    alike = [name for name in table.columns if columns.words(name) == columns.words(asked)]
+    if len(alike) != 1:
+        raise ValueError(f"There is no column {asked!r:.120} for the {role}. The columns are {table.listing()}.")
+    return alike[0]
+
+
+def _only(table: Table, role: str, found: list[str]) -> str | None:
+    """Return the one column among those that fit a role equally. Copies of one another count as one."""
+    if any(not table.columns[name].equals(table.columns[found[0]]) for name in found[1:]):
+        raise ValueError(f"Several columns could be the {role}: {listing(found)}. Name one with {role}= (--{role}).")
+    return found[0] if found else None
+
+
+def _clock(table: Table, asked: str | None, steps_per_epoch: int | None) -> Clock:
+    epoch = next(iter(columns.matches("epoch", table.columns)), None)
+    if asked is None:
+        step = _only(table, "step", columns.matches("step", table.columns))
+    else:
+        step = ROW if asked == ROW else _named(table, "step", asked)
+        if columns.matches("epoch", [step]):
+            step, epoch = None, step
+    if step is None and epoch is None:
+        raise ValueError(
+            f"No column looks like a step or an epoch: name it with step= (--step), or give {ROW!r} "
+            f"if each row is one update. The columns are {table.listing()}."
+        )
+    return Clock.of(table, step, epoch, steps_per_epoch)
+
+
+def _rate_columns(table: Table, asked: str | None) -> list[str]:
+    if asked is not None:
+        return [_named(table, "rate", asked)]
+    found = columns.matches("rate", table.columns)
+    if found and columns.is_plain("rate", found[0]):  # Two plain names are rivals, not parameter groups.
+        return [str(_only(table, "rate", found))]
+    return [name for name in found if len(table.counts(name))]  # Not a word, such as an lr_scheduler's name.
+
+
+def _rates(table: Table, column: str) -> "pd.Series[float]":
+    rates = table.numbers(column).dropna()
+    if len(odd := rates[(rates < -1e-12) | (rates > _LARGEST_RATE)]):
+        raise ValueError(
+            f"The column {column!r} holds {odd.iloc[0]:g} in data row {odd.index[0] + 1:,}, which is no learning "
+            "rate. If the run really used it, hold the schedule at its floor; if not, name the column with "
+            f"rate= (--rate). The columns are {table.listing()}."
+        )
+    return rates.clip(lower=0)
+
+
+def _losses(
+    table: Table, asked: str | None
+) -> "tuple[tuple[str, pd.Series[float]] | None, dict[str, pd.Series[float]]]":
+    """Return the training loss, with its name, and the validation losses. A loss named by hand is the only one."""
+    if asked is not None:
+        column = _named(table, "loss", asked)
+        values = _measured(table, column)
+        return (None, {column: values}) if columns.matches("validation", [column]) else ((column, values), {})
+    validation = {column: _measured(table, column) for column in columns.matches("validation", table.columns)}
+    found = columns.matches("loss", table.columns)
+    if len(found) > 1 and columns.matches("loss part", found) == found:
+        twins = [column for column in validation if columns.matches("loss part", ["train" + column[3:]])]
+        total = _sum({column: _measured(table, column) for column in found})
+        return total, dict([_sum({column: validation[column] for column in twins})]) if twins else validation
+    column_or_none = _only(table, "loss", found)
+    return (column_or_none, _measured(table, column_or_none)) if column_or_none else None, validation
+
+
+def _sum(parts: "dict[str, pd.Series[float]]") -> "tuple[str, pd.Series[float]]":
+    return " + ".join(parts), pd.concat(parts, axis=1, join="inner").sum(axis=1, skipna=False)
+
+
+def _measured(table: Table, column: str) -> "pd.Series[float]":
+    """Return a loss, without NaNs that only pad the rows between its measurements."""
+    values = table.numbers(column)
+    finite = np.flatnonzero(values.notna().to_numpy())
+    is_padded = len(finite) > 1 and np.median(np.diff(finite)) > 1
+    return values.dropna() if is_padded else values
+
+
+def _leading_group(groups: list[Series]) -> Series:
+    """Return the group with the highest rates. Among equals, avoid Ultralytics' biases, which warm up from above."""
+    return max(groups, key=lambda rate: (np.median(rate.values[len(rate) // 2 :]), -rate.values[0]), default=Series())
+
+
+def _counts_from_one(rate: Series) -> bool:
+    """Whether a warm-up leaves zero at step 1, as in transformers, which logs update t under step t + 1."""
+    if len(rate) < 3 or rate.steps[0] < 1 or not rate.values[0] < rate.values[1]:
+        return False
+    (first, second), (low, high) = rate.steps[:2], rate.values[:2]
+    return bool(abs(first - low * (second - first) / (high - low) - 1) < 0.01)

@@ -1,0 +1,111 @@
+"""From a path to a table for each run that it holds."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+
+from stepsize.runs.logs import columns
+from stepsize.runs.logs.delimited import read_delimited
+from stepsize.runs.logs.records import read_json
+from stepsize.runs.logs.table import Table, listing, plain_name
+
+LARGEST_TEXT = 2 * 10**9
+_MOST_RUNS = 1_000
+_USUAL_FILES = ("metrics.csv", "results.csv", "summary.csv")  # Lightning, Ultralytics, timm
+_TEXT_SUFFIXES = (".csv", ".tsv", ".jsonl")
+
+
+def read_tables(path: Path, named: Collection[str]) -> dict[str, Table]:
+    """Read a file or a folder. The only run of a log that does not name it is called `"."`."""
+    if path.is_dir():
+        return _read_folder(path, named)
+    if "tfevents" in path.name:
+        return _read_events([path], path.parent)
+    if path.stat().st_size > LARGEST_TEXT:
+        raise ValueError(f"The file is larger than the limit of {LARGEST_TEXT // 10**9} GB: keep every tenth row.")
+    # A crash can leave zero bytes at the end, and the CSVLogger of Keras on Windows ends lines in CR CR LF.
+    text = path.read_text(encoding="utf-8-sig", errors="replace").rstrip("\0\x1a").lstrip("\n")
+    if "\0" in text[:1000]:
+        raise ValueError("This is not UTF-8 text. From a spreadsheet, save it as CSV UTF-8.")
+    if not text or text.isspace():
+        raise ValueError("The file is empty.")
+    table = read_json(text) if re.match(r"\s*(\{|\[\s*[\[{\]])", text) else read_delimited(text, named)
+    runs = _side_by_side(table) or _one_below_another(table) or {".": table}
+    return {name: _widened(table) for name, table in runs.items()}
+
+
+def _read_events(files: list[Path], root: Path) -> dict[str, Table]:
+    from stepsize.runs.logs.events import read_events  # Only these files need TensorBoard.
+
+    if not (tables := read_events(files, root)):
+        raise ValueError("The event files hold no scalars.")
+    return tables
+
+
+def _read_folder(folder: Path, named: Collection[str]) -> dict[str, Table]:
+    checkpoints = [path for path in folder.glob("checkpoint-*/trainer_state.json") if path.parent.name[11:].isdigit()]
+    newest = sorted(checkpoints, key=lambda path: int(path.parent.name[11:]))[-1:]
+    for path in (folder / "trainer_state.json", *newest, *(folder / name for name in _USUAL_FILES)):
+        if path.is_file():
+            return read_tables(path, named)
+    logs = sorted(path for name in _USUAL_FILES for depth in ("*", "*/*") for path in folder.glob(f"{depth}/{name}"))
+    if not logs and (events := [path for path in folder.rglob("*tfevents*") if path.is_file()]):
+        return _read_events(events, folder)
+    if logs:
+        return {
+            plain_name((path.parent.relative_to(folder) / name).as_posix()): table
+            for path in logs
+            for name, table in read_tables(path, named).items()
+        }
+    files = sorted(folder.iterdir())
+    if len(texts := [path for path in files if path.suffix.lower() in _TEXT_SUFFIXES]) == 1:
+        return read_tables(texts[0], named)
+    found = listing([plain_name(path.name) for path in texts or files])
+    raise ValueError(f"The folder has no single log: name the file to read. It holds {found}.")
+
+
+def _side_by_side(table: Table) -> dict[str, Table]:
+    """Split a W&B chart's export, whose columns are `run - metric`, each with a `__MIN` and a `__MAX`."""
+    runs: defaultdict[str, dict[str, pd.Series]] = defaultdict(dict)
+    shared = {}
+    for name, cells in table.columns.items():
+        run, dash, metric = name.rpartition(" - ")
+        if not dash:
+            shared[name] = cells
+        elif not metric.upper().endswith(("__MIN", "__MAX")):
+            runs[run][metric] = cells
+    if any(columns.matches(role, shared) for role in ("rate", "loss")):
+        return {}
+    clock = columns.matches("step", shared) or columns.matches("epoch", shared)
+    return {
+        run: replace(table, columns=shared | {k: v for k, v in own.items() if not (clock and k == "_step")})
+        for run, own in runs.items()
+    }
+
+
+def _one_below_another(table: Table) -> dict[str, Table]:
+    """Split a table in which a column names each row's run."""
+    if not (found := columns.matches("run", table.columns)):
+        return {}
+    names = table.columns[found[0]].astype(str).str.strip()
+    if (count := names.nunique()) > _MOST_RUNS:
+        raise ValueError(f"The column {found[0]!r} names {count:,} runs, and the limit is {_MOST_RUNS:,}.")
+    runs: defaultdict[str, dict[str, pd.Series]] = defaultdict(dict)
+    for column, cells in table.columns.items():
+        for name, own in cells.groupby(names, sort=False):
+            runs[plain_name(name)][column] = own
+    return {name: replace(table, columns=own) for name, own in runs.items()}
+
+
+def _widened(table: Table) -> Table:
+    """Give each metric a column, where rows are `step, tag, value` as MLflow exports them."""
+    keys, values = (columns.matches(role, table.columns) for role in ("key", "value"))
+    if not (keys and values):
+        return table
+    rest = {name: cells for name, cells in table.columns.items() if name not in (keys[0], values[0])}
+    metrics = table.columns[values[0]].groupby(table.columns[keys[0]], sort=False)
+    return replace(table, columns={plain_name(tag): cells for tag, cells in metrics} | rest)

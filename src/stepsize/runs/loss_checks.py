@@ -1,0 +1,108 @@
+"""Faults that show in the loss."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import ndimage
+
+from stepsize.runs.findings import Finding
+from stepsize.runs.run import Floats, Ints, Run, Series
+
+_FEWEST_ROWS = 6
+_LONGEST_MEMORY = 201
+_ONSET_ROWS = 3  # A spike can take a few rows to build, and these must not count as the noise before it.
+# A spike stands this many times higher than the largest recent move. One hard batch must clear more than a run of them.
+_ABOVE_NOISE, _ABOVE_NOISE_ALONE = 2.5, 6.0
+_SHARE_OF_FALL, _SHARE_OF_LEVEL = 0.1, 0.15
+_MOST_SPIKES = 3
+
+_LOWER = "Lower the peak, lengthen the warm-up or clip gradients, and resume from a checkpoint before it."
+
+
+def loss_findings(run: Run, planned_rises: Ints) -> Iterator[Finding]:
+    """Yield spikes and divergence. A spike is expected at `planned_rises`, the steps of warm restarts."""
+    loss = run.loss or next(iter(run.validation.values()), Series())
+    if not loss:
+        return
+    lost = _lost(loss.values)
+    alive = len(loss) - int(np.argmin(lost[::-1])) if not lost.all() else 0
+    steps, values = loss.steps[~lost], loss.values[~lost]
+    blown = _blow_up(values, is_validation=not run.loss)
+    if blown is not None or alive < len(loss):
+        if blown is None:
+            step, what = int(loss.steps[alive]), _describe(loss.values[alive])
+        else:
+            step, what = int(steps[blown]), f"rose to {values[blown:].max():.3g} and did not come back"
+        yield Finding("divergence", step, f"The loss diverged at {run.at(step)}: it {what}.", _LOWER)
+    if len(stray := loss.steps[:alive][lost[:alive]]):
+        message = (
+            f"The loss spiked to NaN or infinity at {run.at(stray[0])} and recovered; rows like it: {len(stray):,}."
+        )
+        yield Finding("spike", int(stray[0]), message, "Look for a bad batch, or for overflow in half precision.")
+    if run.loss:  # Validation jumps about for other reasons, such as batch statistics that have not settled.
+        yield from _spikes(run, steps[:blown], values[:blown], planned_rises)
+
+
+def _lost(values: Floats) -> np.typing.NDArray[np.bool_]:
+    """Mark the losses that are not finite. transformers hides them, and logs a loss of exactly zero."""
+    lost = ~np.isfinite(values)
+    zeros = int(np.argmin(values[::-1] == 0))
+    if zeros > 1 and np.median(np.abs(values[:-zeros][-5:])) > 0.01 and np.all(values[:-zeros]):
+        lost[-zeros:] = True
+    return lost
+
+
+def _describe(value: float) -> str:
+    return "is exactly 0 from there on, which is how transformers logs NaN" if value == 0 else f"became {value}"
+
+
+def _trailing(statistic: str, values: Floats, rows: int) -> Floats:
+    """Return the median or maximum of the odd number of `rows` that end at each row."""
+    apply = {"median": ndimage.median_filter, "maximum": ndimage.maximum_filter}[statistic]
+    return np.asarray(apply(values, size=rows, origin=rows // 2, mode="reflect"))
+
+
+def _memory(count: int, share: float) -> int:
+    return int(np.clip(share * count, 3, _LONGEST_MEMORY)) | 1
+
+
+def _blow_up(values: Floats, is_validation: bool) -> int | None:
+    """Return the row from which the loss stays far above its best, if it does."""
+    if len(values) < _FEWEST_ROWS:
+        return None
+    rows = _memory(len(values), 0.05)
+    smooth = ndimage.median_filter(values, size=rows, mode="nearest")
+    best = int(np.argmin(smooth))
+    start, low, final = values[0], smooth[best], np.median(values[-rows:])
+    noise = np.median(np.abs(np.diff(values[max(best - 2 * rows, 0) : best + 2]))) if best > rows else 0.0
+    # Overfitting can undo all of a validation loss's fall, so that takes more.
+    margin = max(0.5 * (start - low), 0.25 * abs(low), 2 * noise) if not is_validation else 3 * abs(start)
+    if final - low <= margin or (best <= rows and final < 2 * np.median(values[:rows])):
+        return None
+    return best + int(np.flatnonzero(smooth[best:] - low <= margin / 2)[-1]) + 1
+
+
+def _spikes(run: Run, steps: Ints, values: Floats, planned_rises: Ints) -> Iterator[Finding]:
+    if len(values) < _FEWEST_ROWS + _ONSET_ROWS:
+        return
+    rows = _memory(len(values), 0.2)
+    lag = min(_ONSET_ROWS, rows // 3)
+    level = np.roll(_trailing("median", values, _memory(len(values), 0.02)), lag)
+    noise = np.roll(_trailing("maximum", np.abs(np.diff(values, prepend=values[0])), max(rows, 5)), lag)
+    fall = np.median(values[:3]) - np.min(level)
+    height = values - level
+    is_large = (height > _SHARE_OF_FALL * fall) & (height > _SHARE_OF_LEVEL * np.abs(level))
+    lasting = np.minimum(height, np.append(height[1:], 0))
+    is_spike = is_large & ((height > _ABOVE_NOISE_ALONE * noise) | (lasting > _ABOVE_NOISE * noise))
+    is_spike[: _FEWEST_ROWS + lag] = False
+    for restart in np.searchsorted(steps, planned_rises):
+        is_spike[restart : restart + rows] = False
+    found = np.flatnonzero(is_spike)
+    firsts = found[np.diff(found, prepend=-len(values)) > _ONSET_ROWS]
+    tops = {int(row): float(values[row : row + 2 * _ONSET_ROWS].max()) for row in firsts}
+    for row in sorted(sorted(tops, key=lambda row: level[row] - tops[row])[:_MOST_SPIKES]):
+        count = f" It is among the largest of {len(tops):,}." if len(tops) > _MOST_SPIKES else ""
+        message = f"The loss spiked from {level[row]:.3g} to {tops[row]:.3g} at {run.at(steps[row])}.{count}"
+        yield Finding(
+            "spike", int(steps[row]), message, f"Look at the batches there. If spikes recur: {_LOWER.lower()}"
+        )

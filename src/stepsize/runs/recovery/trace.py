@@ -1,0 +1,94 @@
+"""The landmarks that can be read straight off logged rates."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from stepsize.runs.run import Floats, Ints
+
+_SAME = 1e-9  # Relative. A held rate is logged alike to the last digit.
+_SMALLEST_JUMP = 0.02  # Of the peak.
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """Rates at rising steps. Properties that give positions give rows, not steps."""
+
+    steps: Ints
+    rates: Floats
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, rows: slice | Ints) -> Self:
+        return type(self)(self.steps[rows], self.rates[rows])
+
+    @cached_property
+    def peak(self) -> float:
+        """The highest rate logged."""
+        return float(self.rates.max())
+
+    @property
+    def end(self) -> int:
+        """The last step."""
+        return int(self.steps[-1])
+
+    @cached_property
+    def moves(self) -> Floats:
+        """The change from each row to the next, with rounding error set to zero."""
+        moves = np.diff(self.rates)
+        return np.where(np.abs(moves) > _SAME * self.rates[1:], moves, 0.0)
+
+    @cached_property
+    def crest(self) -> int:
+        """Where the first rise ends: 0 if the log shows no warm-up."""
+        falls = np.flatnonzero(self.moves < 0)
+        return int(np.argmax(self.rates[: falls[0] + 1 if len(falls) else None]))
+
+    @cached_property
+    def treads(self) -> Ints:
+        """Where each new value first appears."""
+        return np.append(0, np.flatnonzero(self.moves) + 1)
+
+    @cached_property
+    def is_stairs(self) -> bool:
+        """Whether, after any warm-up, the rate is held for a while between its changes."""
+        treads = self.treads if self.crest == self.treads[-1] else self.treads[self.treads >= self.crest]
+        held = np.diff(treads, append=len(self)) > 1
+        return len(treads) > 1 and bool(held.mean() > 0.6)
+
+    @cached_property
+    def jumps(self) -> Ints:
+        """The rows whose rate neither the slope before them nor the slope after them explains."""
+        if len(self) < 4:
+            return np.empty(0, np.int64)
+        gaps = np.diff(self.steps)
+        slopes = self.moves / gaps
+        # The first gap may hold the end of a warm-up. The last has only the slope before it to go by.
+        before, after = np.append(slopes[0], slopes[:-1]), np.append(slopes[1:], slopes[-2])
+        explained = np.clip(slopes, np.minimum(before, after), np.maximum(before, after)) * gaps
+        surprise = np.abs(self.moves - explained)
+        is_jump = (surprise > _SMALLEST_JUMP * self.peak) & (surprise > np.abs(explained))
+        return np.flatnonzero(is_jump & (np.abs(self.moves) > np.abs(explained))) + 1
+
+    @cached_property
+    def turns(self) -> Ints:
+        """Where the rate changes direction."""
+        moving = np.flatnonzero(self.moves)
+        return moving[np.flatnonzero(np.diff(np.sign(self.moves[moving]))) + 1]
+
+    def thinned(self, rows: int) -> Self:
+        """Keep about this many rows, with more where a short warm-up would be."""
+        if len(self) <= rows:
+            return self
+        evenly = np.random.default_rng(0).integers(len(self), size=rows)  # A regular grid could beat with a cycle.
+        early = np.geomspace(1, len(self), rows // 4).astype(np.int64) - 1
+        return self[np.unique([*evenly, *early, self.crest, len(self) - 1])]
+
+    def change_at(self, row: int) -> int:
+        """Return the roundest step at which the rate of `row` can have come in."""
+        low, high = int(self.steps[row - 1]), int(self.steps[row])
+        unit: int = max(10**k for k in range(len(str(high))) if high // 10**k * 10**k > low)
+        return high // unit * unit
