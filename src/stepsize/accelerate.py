@@ -1,12 +1,11 @@
 """A schedule, or a trial of a search, for a training loop written with Accelerate."""
 
 import copy
-import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, SupportsFloat
 
-from stepsize.adapting import fitted, is_scratch, second_scheduler, whole_epoch
+from stepsize.adapting import fitted, is_scratch, second_scheduler, watch_end, whole_epoch
 from stepsize.extras import needs
 from stepsize.schedules import Schedule, arguments
 from stepsize.search.trial import ScheduleLike, Trial, schedule_of
@@ -22,6 +21,22 @@ with needs("accelerate"):
     from stepsize.torch.hooks import innermost
 
 __all__ = ["Scheduler"]
+
+
+class _TrialProject:
+    """Stands in for an accelerator's project folders during a trial. The accelerator may serve the real run later."""
+
+    def __init__(self, own: Any, trial: Trial) -> None:
+        scratch = copy.copy(own)
+        scratch.project_dir = scratch.logging_dir = str(shared_folder(trial))
+        is_over = watch_end(trial)
+        vars(self).update(own=own, _current=lambda: own if is_over() else scratch)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._current(), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._current(), name, value)
 
 
 class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
@@ -66,10 +81,10 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
         # The scaler is needed because Accelerate misses the updates that a fused optimizer skips.
         self.scheduler = SoleScheduler(self.optimizers, self.schedule, accelerator.scaler, **options)
         self._reporter = Reporter(schedule) if isinstance(schedule, Trial) else None
+        if isinstance(accelerator.project_configuration, _TrialProject):
+            accelerator.project_configuration = accelerator.project_configuration.own
         if isinstance(schedule, Trial) and is_scratch(schedule):
-            # A copy, because the user's configuration may serve the real run later.
-            project = accelerator.project_configuration = copy.copy(accelerator.project_configuration)
-            project.project_dir = project.logging_dir = str(shared_folder(schedule))
+            accelerator.project_configuration = _TrialProject(accelerator.project_configuration, schedule)
         accelerator.prepare_scheduler(self)
 
     def step(self, loss: torch.Tensor | float | None = None) -> None:
@@ -98,20 +113,22 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
                 "batches() needs the data and the run's length: pass loader=, and epochs= or .over(steps)."
             )
         done = self.scheduler.last_epoch
-        first_epoch, seen = self._place_of(done)
-        for epoch in itertools.count(first_epoch):
-            if done >= self.schedule.total:
-                return
+        epoch, seen = self._place_of(done)
+        while done < self.schedule.total:
             self._loader.set_epoch(epoch)
-            is_empty = not seen
-            for batch in self._accelerator.skip_first_batches(self._loader, seen) if seen else self._loader:
-                yield batch
-                is_empty, done = False, done + self.gradient_state.sync_gradients
-                if done >= self.schedule.total:
-                    return
-            if is_empty:
+            loader, batch = self._accelerator.skip_first_batches(self._loader, seen) if seen else self._loader, None
+            try:
+                for batch in loader:
+                    yield batch
+                    done += self.gradient_state.sync_gradients
+                    if done >= self.schedule.total:
+                        return
+            finally:
+                if self.gradient_state.active_dataloader is loader:  # Left early, it would still count as in use.
+                    loader.end()
+            if batch is None and not seen:
                 raise ValueError(f"The loader gave no batches in epoch {epoch}: pass one that can be read again.")
-            seen = 0
+            epoch, seen = epoch + 1, 0
 
     def observe(self, metric: SupportsFloat) -> None:
         """Take a validation metric, the same in every process, for the `plateau` option."""

@@ -1,6 +1,7 @@
 """What all the framework adapters share: fitting a schedule to a run, and their duties to a trial."""
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 from stepsize.schedules import Schedule
@@ -53,6 +54,12 @@ def is_scratch(trial: Trial) -> bool:
     its checkpoints must not vanish into a temporary folder.
     """
     return trial._dir is not None or _running.get() is trial
+
+
+def watch_end(trial: Trial) -> Callable[[], bool]:
+    """Return a test of whether the search has moved on from a trial. One made by hand is never over."""
+    in_search = _running.get() is trial
+    return lambda: in_search and _running.get() is not trial
 
 
 def lies_in(path: str | Path | None, folder: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import traceback
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -18,7 +19,7 @@ from stepsize.adapting import (
     whole_epoch,
 )
 from stepsize.extras import needs
-from stepsize.schedules.arrays import Array, Backend
+from stepsize.schedules.arrays import Array, Backend, backend_of
 from stepsize.schedules.data import to_data
 from stepsize.search.trial import ScheduleLike, Trial, schedule_of
 
@@ -80,10 +81,15 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore
         """Learn an optimizer's clock and take over its momentum. Returns a function that gives the momentum back."""
         self._counter, self._accumulation = optimizer._iterations, optimizer.gradient_accumulation_steps or 1
         name = "beta_1" if hasattr(optimizer, "beta_1") else "momentum"
-        own = getattr(optimizer, name, 0)
-        # An optimizer that was built without momentum has no buffers for it.
-        if self._momentum and not isinstance(own, _Momentum) and own:
-            return _stand_in(optimizer, name, _Momentum(optimizer, own))
+        own = getattr(optimizer, name, None)
+        if self._momentum and isinstance(own, int | float):
+            if own:
+                return _stand_in(optimizer, name, _Momentum(optimizer, own))
+            warnings.warn(
+                f"This schedule also moves momentum, but with {name}=0 the optimizer keeps none: give it {name}=0.9, "
+                "or turn that off with one_cycle(momentum_range=[]).",
+                stacklevel=2,
+            )
         return lambda: None
 
 
@@ -148,7 +154,10 @@ def _allowed_in(trial: Trial, others: list[Any]) -> list[Any]:
 
 
 def _evaluate(schedule: schedules.Schedule, step: Any) -> Array:
-    return schedule.evaluate(ops.convert_to_tensor(step), _OPS)
+    t = ops.convert_to_tensor(step)
+    if keras.backend.backend() == "torch":  # It runs eagerly, and there keras.ops cost several times PyTorch's own.
+        return schedule.evaluate(t, backend_of(t)).float()
+    return schedule.evaluate(t, _OPS)
 
 
 def _owner_of(counter: Any) -> Any:
@@ -210,10 +219,11 @@ class _Driver(callbacks.Callback):  # type: ignore[misc]
             steps=batches and max(self.params["epochs"] * batches // accumulation, 1),
             steps_per_epoch=whole_epoch(batches, accumulation),
         )
+        # By way of text, a float32 0.1 is 0.1 again.
         base = before.schedule.peak if isinstance(before, Schedule) else float(str(before.numpy()))
         self._rate = Schedule(schedule.with_default_peak(base or 0.0))
         if isinstance(before, Schedule):
-            optimizer.learning_rate, t = self._rate, self._updates()
+            optimizer.learning_rate, self._rate._usage, t = self._rate, before._usage, self._updates()
             if t and not math.isclose(saved := before.schedule(t), now := self._rate.schedule(t), rel_tol=1e-6):
                 warn_of_jump(saved, now, t)
         else:  # Setting `learning_rate` would drop a variable, and checkpoints would no longer match.

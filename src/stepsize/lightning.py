@@ -42,11 +42,11 @@ class _Scheduler(SoleScheduler):
 
     def follow(self, trainer: "pl.Trainer") -> None:
         self._loop = trainer.fit_loop.epoch_loop
-        self._global_step = trainer.global_step
+        self.global_step = trainer.global_step
 
     def step(self) -> None:  # type: ignore[override]
-        if (global_step := self._loop.global_step) != self._global_step:
-            self._global_step = global_step
+        if (global_step := self._loop.global_step) != self.global_step:
+            self.global_step = global_step
             super().step()
 
 
@@ -79,8 +79,12 @@ class Callback(_Callback):
         scheduler: The `stepsize.torch.Scheduler` at work, once training has started.
     """
 
+    if not TYPE_CHECKING:  # Lightning skips a hook that is None; calling empty ones would cost more than the scheduler.
+        on_train_batch_start = on_before_zero_grad = on_before_optimizer_step = None
+        on_before_backward = on_after_backward = None
+
     def __init__(self, schedule: ScheduleLike, **options: Any) -> None:
-        self.scheduler: SoleScheduler | None = None
+        self.scheduler: _Scheduler | None = None
         self._schedule, self._options = schedule_of(schedule), options
         self._saved: dict[str, Any] = {}
         self._reporter = Reporter(schedule) if isinstance(schedule, Trial) else None
@@ -119,7 +123,8 @@ class Callback(_Callback):
         # A checkpoint made without this callback still tells how many updates it holds.
         done = trainer.global_step // len(trainer.optimizers)
         if done:
-            scheduler.load_state_dict(self._saved or self.state_dict() or {"last_epoch": done})
+            goes_on = self.scheduler and self.scheduler.global_step == trainer.global_step  # A second fit().
+            scheduler.load_state_dict(self._saved or (self.state_dict() if goes_on else {"last_epoch": done}))
         if self._reporter:
             check_fresh_start(self._reporter.trial, done, "build a new Trainer in train(), and pass no ckpt_path")
             self._reporter.restart(done)
@@ -143,6 +148,11 @@ class Callback(_Callback):
             if reporter.updates >= reporter.trial.steps:
                 # Unlike max_steps, this validates the final weights, even in the middle of an epoch.
                 trainer.should_stop, trainer.check_val_every_n_epoch = True, 1
+
+    @property
+    def state_key(self) -> str:
+        """The name of this callback's state in a checkpoint."""
+        return "stepsize"
 
     def state_dict(self) -> dict[str, Any]:
         """Return the scheduler's position, for Lightning's checkpoint."""

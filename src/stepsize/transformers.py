@@ -8,11 +8,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from stepsize.adapting import check_fresh_start, fitted, is_scratch, second_scheduler
+from stepsize.adapting import check_fresh_start, fitted, is_scratch, second_scheduler, watch_end
 from stepsize.extras import needs
 from stepsize.schedules import Schedule
 from stepsize.schedules.lengths import UnresolvedError
-from stepsize.search.trial import ScheduleLike, Trial, schedule_of
+from stepsize.search.trial import ScheduleLike, Trial, TrialNotObeyedError, schedule_of
 
 with needs("transformers"):
     from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainerState, TrainingArguments
@@ -134,7 +134,7 @@ class _TrialDriver(_Driver):
             check_fresh_start(
                 trial, trainer.state.global_step, "build a new Trainer in train(), or give it model_init="
             )
-        self._reporter = Reporter(trial)
+        self._reporter, self._is_over = Reporter(trial), watch_end(trial)
         self._silenced: list[TrainerCallback] = []
 
     def attach(self) -> None:
@@ -144,13 +144,27 @@ class _TrialDriver(_Driver):
         trainer.args.max_steps = trial.steps
         if is_scratch(trial):
             self._keep_apart(trial)
+        self._args, self._args_as_set = trainer.args, dict(vars(trainer.args))
         super().attach()
 
     def detach(self) -> None:
+        # What the user has changed in the meantime is not the trial's to undo.
+        if self._trainer.args is self._args:
+            edits = {
+                name: value for name, value in vars(self._args).items() if value is not self._args_as_set.get(name)
+            }
+            vars(self._replaced["args"]).update(edits)
+        else:
+            del self._replaced["args"]
         super().detach()
         self._trainer.callback_handler.callbacks += self._silenced
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        if self._is_over():
+            raise TrialNotObeyedError(
+                "This trainer is still set up for the last trial of a search: "
+                "call ss.transformers.attach(trainer, result.schedule) before train()."
+            )
         check_fresh_start(self._reporter.trial, state.global_step, "pass no resume_from_checkpoint in a search")
         super().on_train_begin(args, state)
         self._reporter.restart(state.global_step)

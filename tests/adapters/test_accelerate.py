@@ -1,23 +1,16 @@
 import itertools
 import math
+from pathlib import Path
 
 import pytest
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import DataLoaderConfiguration, GradientAccumulationPlugin, ProjectConfiguration
 from torch.utils.data import DataLoader, IterableDataset
 
 import stepsize as ss
 from stepsize.search.trial import TrialStopped
 from tests.adapters.support import close_to, cosine, cycle_momenta, cycle_rates, experiment, files_in, linear
-
-
-@pytest.fixture(autouse=True)
-def _fresh_singletons():
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
 
 
 class Stream(IterableDataset):
@@ -180,6 +173,15 @@ def test_a_trial_sets_the_length_reports_and_saves_in_its_own_folder(updates, tm
     assert trial.losses == [0.5, 2.5, 4, 0.5, 2.5, 4, 0.5, 2.5]
     assert list(trial.dir.rglob("scheduler.bin"))
     assert (files_in("."), project.project_dir, project.iteration) == ({}, "mine", 0)
+
+
+def test_an_accelerator_that_served_a_trial_saves_for_the_user_again(tmp_path):
+    job = Job(project_config=ProjectConfiguration("mine", automatic_checkpoint_naming=True))
+    with (trial := experiment("linear(0.1).over(4)", tmp_path / "trial"))._watching():
+        job.schedule(trial).train()
+        assert Path(job.accelerator.save_state()).is_relative_to(trial.dir)
+    assert not job.accelerator.gradient_state.in_dataloader
+    assert Path(job.accelerator.save_state()) == Path("mine/checkpoints/checkpoint_0")
 
 
 def test_a_hopeless_trial_stops(updates, tmp_path):

@@ -200,6 +200,11 @@ def test_a_second_scheduler_is_an_error():
         )
 
 
+def test_an_optimizer_without_momentum_is_pointed_out():
+    with pytest.warns(UserWarning, match="momentum=0 the optimizer keeps none"):
+        assert train(compiled(), "one_cycle(0.1)") == near(cycle_rates(0.1, 10))
+
+
 def test_errors_say_what_to_pass():
     with pytest.raises(ValueError, match=r"\.over\(steps\).*ss\.keras\.fit"):
         ss.keras.Schedule("cosine(0.1)")

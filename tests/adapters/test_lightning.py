@@ -215,9 +215,10 @@ def test_a_resumed_run_takes_a_new_peak_and_length(updates):
 
 
 def test_a_checkpoint_made_without_the_callback_gives_the_position(updates):
-    path = checkpoint_at(10, None, max_epochs=1)
+    path, callback = checkpoint_at(10, None, max_epochs=1), ss.lightning.Callback("cosine(0.1, warmup=5)")
+    trainer_for(None, callback, max_epochs=2).fit(Module(), loader(10))
     updates.take_rates()
-    trainer_for("cosine(0.1, warmup=5)", max_epochs=2).fit(Module(), loader(10), ckpt_path=path)
+    trainer_for(None, callback, max_epochs=2).fit(Module(), loader(10), ckpt_path=path)
     assert updates.rates[0] == close_to(0.075)
 
 

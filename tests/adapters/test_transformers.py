@@ -185,17 +185,21 @@ def test_one_trainer_serves_trials_and_then_the_real_run(updates, tmp_path):
     files, settings = files_in("."), args.to_dict()
 
     for seed in (1, 2):
-        ss.transformers.attach(trainer, trial := experiment("linear(0.1).over(11)", tmp_path / str(seed), seed=seed))
-        trainer.train()
-        trainer.save_model()
+        with (trial := experiment("linear(0.1).over(11)", tmp_path / str(seed), seed=seed))._watching():
+            ss.transformers.attach(trainer, trial)
+            trainer.train()
+            trainer.save_model()
         assert updates.take_rates() == close_to(linear(0.1, 11))
         assert (len(trial.losses), torch.initial_seed()) == (11, seed)
         assert Path(trainer.state.best_model_checkpoint).is_relative_to(trial.dir)
     assert (files_in("."), args.to_dict()) == (files, settings)
 
+    with pytest.raises(TrialNotObeyedError, match=r"attach\(trainer, result\.schedule\)"):
+        trainer.train()
+    trainer.args.num_train_epochs = 8
     ss.transformers.attach(trainer, "linear(0.1)")
     trainer.train()
-    assert updates.rates == close_to(linear(0.1, 27)[:6])  # The loss never improves, so it stops early.
+    assert updates.rates == close_to(linear(0.1, 24)[:6])  # The loss never improves, so it stops early.
     assert Path(trainer.state.best_model_checkpoint).parent == Path("mine")
     assert list(Path().rglob("events.out.*"))
 
