@@ -1,6 +1,7 @@
 """What a run really did, and what went wrong in it."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ from stepsize.runs.rate_checks import RateChecks
 from stepsize.runs.reading import read
 from stepsize.runs.recovery import TOLERANCE, recover
 from stepsize.runs.recovery.trace import Trace
-from stepsize.runs.run import Run
+from stepsize.runs.run import Floats, Ints, Run, Series
 from stepsize.schedules import Schedule
 
 if TYPE_CHECKING:
@@ -54,9 +55,9 @@ class Audit:
         return draw_run(
             title=run.name,
             unit=run.unit,
-            rates={name: (series.steps, series.values) for name, series in run.groups.items()},
+            rates=_lines([run.rate, *run.groups.values()]),
             schedule=self.schedule,
-            losses={s.name: (s.steps, s.values) for s in (run.loss, *run.validation.values()) if s},
+            losses=_lines([run.loss, *run.validation.values()]),
             marks=[(finding.step, finding.kind) for finding in self.findings],
             ax=ax,
         )
@@ -108,15 +109,19 @@ def audit(run: Run | str | os.PathLike[str]) -> Audit:
     """
     run = run if isinstance(run, Run) else read(run)
     if not run.rate:
-        return Audit(run, None, None, tuple(sorted(loss_findings(run, np.empty(0, np.int64)), key=_step)))
+        return Audit(run, None, None, _in_order(loss_findings(run, planned_rises=np.empty(0, np.int64))))
     trace = Trace(run.steps, run.rates)
     recovery = recover(trace, run.planned)
     findings = list(RateChecks(run, trace, recovery.shape).findings())
     rises = trace.steps[trace.jumps[trace.moves[trace.jumps - 1] > 0]]
     planned_rises = np.setdiff1d(rises, [finding.step for finding in findings])
     findings += loss_findings(run, planned_rises)
-    return Audit(run, recovery.schedule, recovery.error, tuple(sorted(findings, key=_step)))
+    return Audit(run, recovery.schedule, recovery.error, _in_order(findings))
 
 
-def _step(finding: Finding) -> int:
-    return finding.step
+def _lines(logged: list[Series]) -> dict[str, tuple[Ints, Floats]]:
+    return {series.name: (series.steps, series.values) for series in logged if series}
+
+
+def _in_order(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda finding: finding.step))

@@ -1,18 +1,19 @@
 """Faults that show in the loss."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from scipy import ndimage
 
 from stepsize.runs.findings import Finding
-from stepsize.runs.run import Floats, Ints, Run, Series
+from stepsize.runs.run import Floats, Ints, Mask, Run, Series
 
 _FEWEST_ROWS = 6
 _LONGEST_MEMORY = 201
 _ONSET_ROWS = 3  # A spike can take a few rows to build, and these must not count as the noise before it.
 # A spike stands this many times higher than the largest recent move. One hard batch must clear more than a run of them.
 _ABOVE_NOISE, _ABOVE_NOISE_ALONE = 2.5, 6.0
+_ABOVE_USUAL_FACTOR = 4.5
 _SHARE_OF_FALL, _SHARE_OF_LEVEL = 0.1, 0.15
 _MOST_SPIKES = 3
 
@@ -43,7 +44,7 @@ def loss_findings(run: Run, planned_rises: Ints) -> Iterator[Finding]:
         yield from _spikes(run, steps[:blown], values[:blown], planned_rises)
 
 
-def _lost(values: Floats) -> np.typing.NDArray[np.bool_]:
+def _lost(values: Floats) -> Mask:
     """Mark the losses that are not finite. transformers hides them, and logs a loss of exactly zero."""
     lost = ~np.isfinite(values)
     zeros = int(np.argmin(values[::-1] == 0))
@@ -56,10 +57,9 @@ def _describe(value: float) -> str:
     return "is exactly 0 from there on, which is how transformers logs NaN" if value == 0 else f"became {value}"
 
 
-def _trailing(statistic: str, values: Floats, rows: int) -> Floats:
-    """Return the median or maximum of the odd number of `rows` that end at each row."""
-    apply = {"median": ndimage.median_filter, "maximum": ndimage.maximum_filter}[statistic]
-    return np.asarray(apply(values, size=rows, origin=rows // 2, mode="reflect"))
+def _trailing(apply: Callable[..., Floats], values: Floats, rows: int) -> Floats:
+    """Apply a filter to the odd number of `rows` that end at each row."""
+    return apply(values, size=rows, origin=rows // 2, mode="nearest")
 
 
 def _memory(count: int, share: float) -> int:
@@ -71,32 +71,43 @@ def _blow_up(values: Floats, is_validation: bool) -> int | None:
     if len(values) < _FEWEST_ROWS:
         return None
     rows = _memory(len(values), 0.05)
-    smooth = ndimage.median_filter(values, size=rows, mode="nearest")
+    smooth = ndimage.median_filter(values, size=rows, mode="mirror")
     best = int(np.argmin(smooth))
-    start, low, final = values[0], smooth[best], np.median(values[-rows:])
-    noise = np.median(np.abs(np.diff(values[max(best - 2 * rows, 0) : best + 2]))) if best > rows else 0.0
+    start, low, final = values[0], smooth[best], min(smooth[-1], np.median(values[-rows:]))
+    noise = np.median(np.abs(np.diff(values[max(best - 5 * rows, 0) : max(best + 2 * rows, 5 * rows)]))) if best else 0
     # Overfitting can undo all of a validation loss's fall, so that takes more.
-    margin = max(0.5 * (start - low), 0.25 * abs(low), 2 * noise) if not is_validation else 3 * abs(start)
+    margin = max(0.5 * (start - low), 0.25 * abs(low), 4 * noise) if not is_validation else 3 * abs(start)
     if final - low <= margin or (best <= rows and final < 2 * np.median(values[:rows])):
         return None
     return best + int(np.flatnonzero(smooth[best:] - low <= margin / 2)[-1]) + 1
 
 
+def _stands_out(values: Floats) -> tuple[Mask, Floats]:
+    """Mark the rows that are far above the level before them, given the noise. Return that level too."""
+    rows = _memory(len(values), 0.2)
+    lag = min(_ONSET_ROWS, rows // 3)
+    level = np.roll(_trailing(ndimage.median_filter, values, _memory(len(values), 0.02)), lag)
+    moves = np.diff(values, prepend=values[0])
+    usual = ndimage.median_filter(np.abs(moves), size=max(rows, 21), mode="mirror")  # A few rows can be calm by luck.
+    noise = np.maximum(np.roll(_trailing(ndimage.maximum_filter, moves, max(rows, 5)), lag), 2 * usual)
+    height = values - level
+    lasting = np.minimum(height, np.append(height[1:], 0))
+    stands_out = (height > _ABOVE_NOISE_ALONE * noise) | (lasting > _ABOVE_NOISE * noise)
+    stands_out[: _FEWEST_ROWS + lag] = False
+    if values.min() > 0:  # The loss of an easy task is tiny on most batches and a hundred times that on a few.
+        usual_factor = ndimage.median_filter(np.abs(np.diff(np.log(values), prepend=0)), max(rows, 21), mode="mirror")
+        stands_out &= np.log(values / level) > _ABOVE_USUAL_FACTOR * usual_factor
+    return stands_out, level
+
+
 def _spikes(run: Run, steps: Ints, values: Floats, planned_rises: Ints) -> Iterator[Finding]:
     if len(values) < _FEWEST_ROWS + _ONSET_ROWS:
         return
-    rows = _memory(len(values), 0.2)
-    lag = min(_ONSET_ROWS, rows // 3)
-    level = np.roll(_trailing("median", values, _memory(len(values), 0.02)), lag)
-    noise = np.roll(_trailing("maximum", np.abs(np.diff(values, prepend=values[0])), max(rows, 5)), lag)
-    fall = np.median(values[:3]) - np.min(level)
-    height = values - level
-    is_large = (height > _SHARE_OF_FALL * fall) & (height > _SHARE_OF_LEVEL * np.abs(level))
-    lasting = np.minimum(height, np.append(height[1:], 0))
-    is_spike = is_large & ((height > _ABOVE_NOISE_ALONE * noise) | (lasting > _ABOVE_NOISE * noise))
-    is_spike[: _FEWEST_ROWS + lag] = False
+    is_spike, level = _stands_out(values)
+    fall = np.median(values[:3]) - level.min()
+    is_spike &= values - level > np.maximum(_SHARE_OF_FALL * fall, _SHARE_OF_LEVEL * np.abs(level))
     for restart in np.searchsorted(steps, planned_rises):
-        is_spike[restart : restart + rows] = False
+        is_spike[restart : restart + _memory(len(values), 0.2)] = False
     found = np.flatnonzero(is_spike)
     firsts = found[np.diff(found, prepend=-len(values)) > _ONSET_ROWS]
     tops = {int(row): float(values[row : row + 2 * _ONSET_ROWS].max()) for row in firsts}

@@ -99,7 +99,7 @@ class RateChecks:
             return None
         values = self.shape.values
         if self.shape.template.family is rebounding_cosine:
-            return values.get("warmup", 0) + values["half_cycle"]
+            return float(values.get("warmup", 0) + values["half_cycle"])
         return values.get("total")
 
     @cached_property
@@ -179,9 +179,7 @@ class RateChecks:
         if self.shape is None or total is None or total <= self._length + self._row_gap:
             return None
         stopped_early = run.planned is not None and self._length < run.planned
-        is_line = getattr(self.shape.schedule, "shape", "linear") == "linear" and isinstance(
-            self.shape.schedule, ss.linear | ss.wsd
-        )
+        is_line = self.shape.template.family is ss.linear or self.shape.values.get("shape") in ("linear", "sqrt")
         peak, rate = self.shape.values["peak"], self.shape.schedule(run.last_step)
         left = (rate - self.shape.values.get("floor", 0)) / peak
         if left <= (_HIGHEST_LINEAR_FLOOR if is_line and not stopped_early else _LEFT_OF_DECAY):

@@ -55,7 +55,7 @@ def read_all(
     steps_per_epoch: int | None = None,
 ) -> list[Run]:
     """Read every run of a log, or those whose names contain `run`. The arguments are those of `read`."""
-    from stepsize.runs.logs.assemble import assemble  # Forecasting works without pandas.
+    from stepsize.runs.logs.assemble import NothingLoggedError, assemble  # Forecasting works without pandas.
     from stepsize.runs.logs.files import read_tables
     from stepsize.runs.logs.table import listing, plain_name
 
@@ -74,7 +74,7 @@ def read_all(
                 runs.append(
                     assemble(name, tables[name], step=step, rate=rate, loss=loss, steps_per_epoch=steps_per_epoch)
                 )
-            except ValueError as error:
+            except NothingLoggedError as error:
                 problems.append((name, error))
         if not runs:
             raise problems[0][1]

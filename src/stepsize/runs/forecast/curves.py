@@ -179,14 +179,17 @@ def _refuse_if_rising(curve: Curve) -> None:
     """Refuse a loss that ends clearly above where it once was at the same rate or a higher one."""
     if len(curve.steps) < 4:
         return
-    rows = max(len(curve.steps) // 10, 1) | 1
-    smooth = ndimage.median_filter(curve.losses, size=rows, mode="reflect")
+    rows = max(len(curve.steps) // 10, 3 if len(curve.steps) > 8 else 1) | 1
+    smooth = ndimage.median_filter(curve.losses, size=rows, mode="mirror")
+    final = np.quantile(curve.losses[-rows:], 0.25, method="lower")  # A spike at the very end is not a trend.
     rates = curve.rates[np.clip(curve.steps - 1, 0, len(curve.rates) - 1)]
     best = int(np.argmin(np.where(rates >= 0.99 * rates[-rows:].max(), smooth, np.inf)))
-    noise = np.median(np.abs(np.diff(curve.losses, 2))) / 1.65  # The standard deviation, were it normal.
-    if smooth[-1] - smooth[best] > max(6 * noise / np.sqrt(rows), 0.005 * abs(smooth[best])):
+    noise = (
+        np.median(np.abs(np.diff(curve.losses[(len(smooth) - 2) // 2 :], 2))) / 1.65
+    )  # The standard deviation, were it normal.
+    if final - smooth[best] > max(6 * noise / np.sqrt(rows), 0.005 * abs(smooth[best])):
         raise UnsupportedForecastError(
             f"The loss of {curve.name} rises, from {smooth[best]:.4g} at step {curve.steps[best]:,} to "
-            f"{smooth[-1]:.4g}: the run overfits or diverges, which the law does not describe. "
+            f"{final:.4g}: the run overfits or diverges, which the law does not describe. "
             "Compare schedules by training, with stepsize tune."
         )

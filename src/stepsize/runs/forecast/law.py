@@ -27,7 +27,7 @@ class History:
     """All that the law needs to know about the rates before each of some steps.
 
     Neighbouring changes of rate in one direction are merged into a term at their centre of mass.
-    A lone jump stays exact, and the whole sum, at most 1 in size, is right to 0.001.
+    A lone jump stays exact, and the whole sum, at most 1 in size, is right to 0.002.
     """
 
     log_area: Floats

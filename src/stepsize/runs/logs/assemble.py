@@ -13,17 +13,21 @@ from stepsize.runs.run import Run, Series
 _LARGEST_RATE = 1e30
 
 
+class NothingLoggedError(ValueError):
+    """A table holds neither a rate nor a loss."""
+
+
 def assemble(
     name: str, table: Table, *, step: str | None, rate: str | None, loss: str | None, steps_per_epoch: int | None
 ) -> Run:
     """Make a run of a table. A column left as None is found by its name."""
     table = replace(table, notes=list(table.notes))
     if not table.columns:
-        raise ValueError("Nothing has been logged yet.")
+        raise NothingLoggedError("Nothing has been logged yet.")
     rates = {column: _rates(table, column) for column in _rate_columns(table, rate)}
     training, validation = _losses(table, loss)
     if not (rates or training or validation):
-        raise ValueError(
+        raise NothingLoggedError(
             "No column looks like a rate or a loss: name one with rate= or loss= (--rate, --loss). "
             f"The columns are {table.listing()}."
         )
@@ -136,7 +140,7 @@ def _measured(table: Table, column: str) -> "pd.Series[float]":
     """Return a loss, without NaNs that only pad the rows between its measurements."""
     values = table.numbers(column)
     finite = np.flatnonzero(values.notna().to_numpy())
-    is_padded = len(finite) > 1 and np.median(np.diff(finite)) > 1
+    is_padded = len(finite) > 1 and np.median(np.diff(finite)) >= 2
     return values.dropna() if is_padded else values
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from stepsize.runs.logs.table import Table
-from stepsize.runs.run import Floats, Ints, Resume, Series
+from stepsize.runs.run import Floats, Ints, Mask, Resume, Series
 
 ROW = "row"
 """Given as the step column, this counts the rows."""
@@ -38,7 +38,7 @@ class Clock:
             rows = np.unique(np.concatenate([cells.index for cells in table.columns.values()]))
             steps = pd.Series(np.arange(len(rows)), rows)
         epochs = epochs[epochs.index.isin(steps.index)]
-        if _start_again_each_epoch(steps[epochs.index].to_numpy(np.int64), epochs.to_numpy(np.float64)):
+        if _start_again_each_epoch(np.asarray(steps[epochs.index]), np.asarray(epochs)):
             steps = steps[epochs.index]
             if not steps_per_epoch:
                 steps_per_epoch = int(steps.max() - steps.min() + np.median(np.diff(np.unique(steps))))
@@ -85,7 +85,7 @@ class Clock:
         rows, at, logged = (
             values.index.to_numpy()[known],
             steps.to_numpy()[known].astype(np.int64),
-            values.to_numpy(np.float64)[known],
+            np.asarray(values)[known],
         )
         moves = np.diff(at)
         back, forth = np.count_nonzero(moves < 0), np.count_nonzero(moves > 0)
@@ -97,7 +97,7 @@ class Clock:
         return rows, at, logged
 
 
-def _stands(steps: Ints) -> np.typing.NDArray[np.bool_]:
+def _stands(steps: Ints) -> Mask:
     """Mark the rows that no later row goes back to, or behind."""
     lowest_later = np.minimum.accumulate(np.append(steps[1:], _LAST_STEP + 1)[::-1])[::-1]
     return steps < lowest_later[: len(steps)]

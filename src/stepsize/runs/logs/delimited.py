@@ -134,8 +134,8 @@ def _parse(body: str, separator: str, width: int, table: Table) -> "pd.DataFrame
             )
     except pd.errors.ParserError as error:
         raise ValueError(f"This is not a well-formed table ({str(error).strip()}): check its quotes.") from None
-    too_long = frame[spare].notna().any(axis=1)
-    broken = int(too_long.sum()) + sum(str(complaint.message).count("Skipping line") for complaint in complaints)
+    unusable = frame[spare].notna().any(axis=1)
+    broken = int(unusable.sum()) + sum(str(complaint.message).count("Skipping line") for complaint in complaints)
     if broken > max(1, _MOST_BROKEN_LINES * len(frame)):
         raise ValueError(
             f"{broken:,} rows have more cells than the header's {width}. If commas mark both columns and decimals, "
@@ -143,4 +143,6 @@ def _parse(body: str, separator: str, width: int, table: Table) -> "pd.DataFrame
         )
     if broken:
         table.notes.append(f"Rows with more cells than the header were skipped: {broken:,}.")
-    return frame[~too_long] if broken else frame
+    if not pd.api.types.is_numeric_dtype(frame[0]):  # A line of words alone is a remark.
+        unusable |= frame.iloc[:, 1:].isna().all(axis=1)
+    return frame[~unusable] if unusable.any() else frame

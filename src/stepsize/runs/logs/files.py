@@ -1,6 +1,5 @@
 """From a path to a table for each run that it holds."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
@@ -10,7 +9,7 @@ import pandas as pd
 
 from stepsize.runs.logs import columns
 from stepsize.runs.logs.delimited import read_delimited
-from stepsize.runs.logs.records import read_json
+from stepsize.runs.logs.records import is_json, read_json
 from stepsize.runs.logs.table import Table, listing, plain_name
 
 LARGEST_TEXT = 2 * 10**9
@@ -33,7 +32,7 @@ def read_tables(path: Path, named: Collection[str]) -> dict[str, Table]:
         raise ValueError("This is not UTF-8 text. From a spreadsheet, save it as CSV UTF-8.")
     if not text or text.isspace():
         raise ValueError("The file is empty.")
-    table = read_json(text) if re.match(r"\s*(\{|\[\s*[\[{\]])", text) else read_delimited(text, named)
+    table = read_json(text) if is_json(text) else read_delimited(text, named)
     runs = _side_by_side(table) or _one_below_another(table) or {".": table}
     return {name: _widened(table) for name, table in runs.items()}
 

@@ -1,6 +1,7 @@
 """JSON and JSON Lines, transformers' `trainer_state.json` among them."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -12,12 +13,19 @@ from stepsize.runs.logs.table import Table, plain_name
 _DEEPEST = 20
 _MOST_GROUPS = 1_000
 _MOST_BROKEN_LINES = 0.02
+_REMARK = re.compile(r"^(?:```|#|//).*", re.MULTILINE)
 _decode = json.JSONDecoder().decode
+
+
+def is_json(text: str) -> bool:
+    """Whether a text starts like JSON, after any comments."""
+    return re.match(r"\s*(\{|\[\s*[\[{\]])", _REMARK.sub("", text[:10_000])) is not None
 
 
 def read_json(text: str) -> Table:
     """Read one JSON document, or one object a line."""
     table = Table({})
+    text = _REMARK.sub("", text)
     try:
         try:
             document = _decode(text)
@@ -40,7 +48,7 @@ def _lines(text: str, whole_error: json.JSONDecodeError, table: Table) -> list[A
     for number, line in enumerate(text.split("\n"), start=1):
         if line.strip():
             try:
-                records.append(_decode(line))
+                records.append(_decode(line.rstrip(", ")))
             except json.JSONDecodeError:
                 broken.append(number)
     if not records or len(broken) > max(1, _MOST_BROKEN_LINES * len(records)):

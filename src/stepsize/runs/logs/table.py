@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 
 ABSENT = ("", "NA", "N/A", "n/a", "#N/A", "None", "null", "NULL", "-", "--", "–", "—")
-GROUPED = r"[1-9]\d{0,2}(?:[.,'’\s\u00a0\u202f]\d{3})+"
+GROUPED = "[1-9][0-9]{0,2}(?:[.,'’ \u00a0\u202f][0-9]{3})+"
 """A whole number written with a mark between its thousands."""
 
 _SPELLINGS = (
     (r"^(?:tensor\(|Array\(|np\.float\d+\(|tf\.Tensor\()([^,)]+).*|^\[([^,]+)\]$", r"\1\2"),
-    (r"^['=]|[\s\u00a0\u202f\"'’]", ""),
+    (r"^=|[\s\"'’]", ""),
     ("−", "-"),
-    (r"^#(?:NUM|DIV/0)!$", "nan"),
+    ("^#NUM!$", "nan"),
 )
 _MOST_LISTED = 40
 
@@ -68,7 +68,7 @@ class Table:
         numbers = pd.to_numeric(text.str.replace(self.decimal, "."), errors="coerce").astype(float)
         odd = text[numbers.isna()].str.strip()
         blank = odd.isin(ABSENT)
-        odd = odd[~blank]
+        odd = odd[~blank].str.normalize("NFKC")
         for pattern, plain in _SPELLINGS:
             odd = odd.str.replace(pattern, plain, regex=True)
         thousands = re.escape("." if self.decimal == "," else ",")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -33,7 +34,7 @@ class Fit:
     trace: Trace
 
     @property
-    def values(self) -> dict[str, float]:
+    def values(self) -> dict[str, Any]:
         """Every argument, fitted or known."""
         return self.template.known | self.template.free
 
@@ -78,7 +79,7 @@ class Fit:
 
     def rounded(self, planned: int | None) -> "Fit":
         """Fix each value in turn at the plainest number that fits about as well."""
-        allowed = max(min(3 * self.error, _LAG_ERROR), 1.1 * self.error, 1e-6)
+        allowed = max(min(3 * self.error, _LAG_ERROR), 1.1 * self.error, self.trace.exact)
         fit = self
         for name in sorted(self.template.free, key=lambda name: (name != "total", name != "peak")):
             for value in _plain_numbers(name, fit.template.free[name], planned):

@@ -1,7 +1,7 @@
 """Choosing the simplest expression that follows the logged rates."""
 
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -13,13 +13,12 @@ from stepsize.runs.recovery.trace import Trace
 TOLERANCE = 0.02
 """The largest miss of a recovered schedule, as a share of the peak."""
 
-_EXACT = 2e-6  # What float32 leaves of a rate.
 _PRICE_OF_ARGUMENT = 3.0  # One more argument must cut the error by this factor.
 _ROWS_FITTED = 400
 _MOST_PARTS = 4
 _MOST_CORNERS = 32
 _MOST_TREADS = 200
-_FEWEST_TREADS = 4
+_FEWEST_UNEVEN_TREADS = 12  # A few cuts by hand would fit some family by chance.
 
 
 @dataclass(frozen=True)
@@ -34,13 +33,12 @@ class Recovery:
 
 def recover(trace: Trace, planned: int | None = None) -> Recovery:
     """Try one family, then stairs, then a family between each two jumps, then straight lines."""
-    if shape := _best_family(trace, planned):
-        typed = _as_typed(shape.schedule, trace)
-        return Recovery(typed, error_of(typed, trace), shape)
-    if trace.is_stairs and len(trace.treads) >= _FEWEST_TREADS:
-        shape = _best_family(_evenly_spaced(trace[trace.treads]), planned)
-    for express in (_stairs, _parts, _lines):
-        if (schedule := express(trace)) and (error := error_of(schedule, trace)) <= TOLERANCE:
+    shape = _best_family(trace, planned)
+    schedules = [shape and _as_typed(shape.schedule, trace)]
+    if (outline := _outline(trace, planned)) and (shape is None or outline.error < shape.error / 2):
+        shape, schedules = outline, [outline.schedule, *schedules]
+    for schedule in chain(schedules, (express(trace) for express in (_stairs, _parts, _lines))):
+        if schedule and (error := error_of(schedule, trace)) <= TOLERANCE:
             return Recovery(schedule, error, shape)
     return Recovery(None, None, shape)
 
@@ -52,10 +50,10 @@ def _best_family(trace: Trace, planned: int | None = None) -> Fit | None:
     best, best_score = None, np.inf
     for template in templates(trace):
         price = _PRICE_OF_ARGUMENT ** len(template.free)
-        if _EXACT * price >= best_score or len(template.free) > len(trace):
+        if trace.exact * price >= best_score or len(template.free) >= max(len(trace), 2):
             break
         fit = Fit(template, sample).improved()
-        if (score := max(fit.error, _EXACT) * price) < best_score and Fit(fit.template, trace).error <= TOLERANCE:
+        if (score := max(fit.error, trace.exact) * price) < best_score and Fit(fit.template, trace).error <= TOLERANCE:
             best, best_score = fit, score
     if best is None:
         return None
@@ -86,11 +84,17 @@ def _with_round_peak(line: ss.linear, trace: Trace) -> ss.linear:
     return line
 
 
-def _evenly_spaced(treads: Trace) -> Trace:
-    """Undo the jitter of stairs that are one epoch long, in a log that is written every few steps."""
-    slope = (treads.end - treads.steps[1]) / (len(treads) - 2)
-    even = np.arange(len(treads)) * slope
-    return Trace(even.round().astype(np.int64), treads.rates) if np.ptp(treads.steps - even) <= slope else treads
+def _outline(trace: Trace, planned: int | None) -> Fit | None:
+    """Fit the corners of stairs, which a smooth schedule makes when it is stepped once an epoch."""
+    corners = trace[trace.treads]
+    rises_again = np.any(corners.turns > corners.crest)
+    if not trace.is_stairs or len(corners) < (6 if rises_again else 3):
+        return None
+    epochs = np.arange(len(corners))
+    even = epochs * np.polyfit(epochs, corners.steps, 1)[0]
+    if np.ptp(corners.steps - even) <= 1.5 * np.diff(trace.steps).max():  # Each stair shows up to a row late.
+        return _best_family(Trace(even.round().astype(np.int64), corners.rates), planned)
+    return _best_family(corners, planned) if len(corners) >= _FEWEST_UNEVEN_TREADS else None
 
 
 def _short(rate: float) -> float:
@@ -100,18 +104,14 @@ def _short(rate: float) -> float:
 def _stairs(trace: Trace) -> ss.Schedule | None:
     if not trace.is_stairs:
         return None
-    smooth_warmup = trace.crest > 2 and bool(np.all(trace.moves[: trace.crest]))
-    treads = trace.treads[trace.treads >= trace.crest] if smooth_warmup else trace.treads
+    # A warm-up that moves at every row takes two lines, not a stair for each.
+    ramp = [0, trace.crest - 1, trace.crest] if trace.crest > 2 and np.all(trace.moves[: trace.crest]) else [0]
+    treads = trace.treads[trace.treads > ramp[-1]]
     if len(treads) > _MOST_TREADS:
         return None
-    points = [(trace.change_at(row) if row else 0, _short(trace.rates[row])) for row in treads]
-    if smooth_warmup:
-        points = [
-            (int(trace.steps[0]), _short(trace.rates[0])),
-            (int(trace.steps[treads[0]]), points[0][1]),
-            *points[1:],
-        ]
-    return ss.piecewise(points, ["linear"] + ["step"] * (len(points) - 2) if smooth_warmup else "step")
+    steps = [*trace.steps[ramp].tolist(), *map(trace.change_at, treads)]
+    points = list(zip(steps, map(_short, trace.rates[[*ramp, *treads]]), strict=True))
+    return ss.piecewise(points, ["linear"] * 2 + ["step"] * len(treads) if ramp[1:] else "step")
 
 
 def _parts(trace: Trace) -> ss.Schedule | None:
@@ -132,6 +132,6 @@ def _lines(trace: Trace) -> ss.Schedule | None:
     corners = sorted({0, len(trace) - 1})
     while True:
         misses = np.abs(np.interp(trace.steps, trace.steps[corners], trace.rates[corners]) - trace.rates)
-        if misses.max() <= TOLERANCE / 4 * trace.peak or len(corners) >= min(_MOST_CORNERS, len(trace) // 2):
+        if misses.max() <= TOLERANCE / 4 * trace.peak or len(corners) >= min(_MOST_CORNERS, len(trace) * 3 // 4):
             return ss.piecewise([(int(trace.steps[row]), _short(trace.rates[row])) for row in corners])
         corners = sorted([*corners, int(np.argmax(misses))])

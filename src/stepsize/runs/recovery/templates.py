@@ -75,6 +75,8 @@ def _start(trace: Trace) -> dict[str, float]:
         return {"peak": trace.peak}
     steps, rates = trace.steps, trace.rates
     start = {"peak": float(rates[trace.crest]), "warmup": float(steps[trace.crest])}
+    if trace.crest == 1 and steps[1] > 1 and not rates[0]:  # It ended somewhere between the first two rows.
+        start["warmup"] /= 2
     at_zero = rates[0] - steps[0] * trace.moves[0] / (steps[1] - steps[0])
     if at_zero > 1e-4 * trace.peak and (trace.crest > 1 or steps[0] == 0):
         start["warmup_from"] = at_zero
@@ -108,7 +110,7 @@ def _decays(trace: Trace, start: dict[str, float]) -> Iterator[Template]:
     yield Template(ss.cosine, curved)
     yield Template(ss.exponential, start | {"k": -math.log(kept) / half_life})
     yield Template(ss.inverse_sqrt, start)
-    yield Template(ss.polynomial, straight | {"power": 1.5})
+    yield from (Template(ss.polynomial, straight | {"power": power}) for power in (1.5, 0.6))
     yield Template(ss.inverse_time, start | {"k": (1 / kept - 1) / half_life})
     yield Template(ss.inverse_time, start | {"k": (1 / kept - 1) / half_life, "power": 1.0})
     yield Template(ss.decay, straight, {"shape": "sqrt"})

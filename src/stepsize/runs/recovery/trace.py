@@ -9,6 +9,7 @@ import numpy as np
 from stepsize.runs.run import Floats, Ints
 
 _SAME = 1e-9  # Relative. A held rate is logged alike to the last digit.
+_FLOAT32 = 2e-6  # What a rate may have lost in single precision.
 _SMALLEST_JUMP = 0.02  # Of the peak.
 
 
@@ -29,6 +30,11 @@ class Trace:
     def peak(self) -> float:
         """The highest rate logged."""
         return float(self.rates.max())
+
+    @cached_property
+    def exact(self) -> float:
+        """The miss, as a share of the peak, that counts as none. It is less for a rate that hardly moved."""
+        return min(_FLOAT32, 0.01 * float(np.ptp(self.rates)) / (self.peak or 1)) or _FLOAT32
 
     @property
     def end(self) -> int:
@@ -57,7 +63,7 @@ class Trace:
         """Whether, after any warm-up, the rate is held for a while between its changes."""
         treads = self.treads if self.crest == self.treads[-1] else self.treads[self.treads >= self.crest]
         held = np.diff(treads, append=len(self)) > 1
-        return len(treads) > 1 and bool(held.mean() > 0.6)
+        return len(treads) > 1 and bool(held.mean() > (0.25 if held.sum() > 3 else 0.6))
 
     @cached_property
     def jumps(self) -> Ints:
@@ -70,8 +76,11 @@ class Trace:
         before, after = np.append(slopes[0], slopes[:-1]), np.append(slopes[1:], slopes[-2])
         explained = np.clip(slopes, np.minimum(before, after), np.maximum(before, after)) * gaps
         surprise = np.abs(self.moves - explained)
-        is_jump = (surprise > _SMALLEST_JUMP * self.peak) & (surprise > np.abs(explained))
-        return np.flatnonzero(is_jump & (np.abs(self.moves) > np.abs(explained))) + 1
+        is_jump = (surprise > _SMALLEST_JUMP * self.peak) & (surprise > 1.3 * np.abs(explained))
+        is_jump &= np.abs(self.moves) > np.abs(explained)
+        is_jump[-1] &= surprise[-1] > 10 * _SMALLEST_JUMP * self.peak
+        is_jump[1:] &= ~is_jump[:-1] | self.is_stairs  # A warm-up between two rows is part of the jump before it.
+        return np.flatnonzero(is_jump) + 1
 
     @cached_property
     def turns(self) -> Ints:
