@@ -1,6 +1,7 @@
 """`stepsize tune`: search for the best peak of a function or a command."""
 
 import itertools
+import os
 import re
 import shlex
 from contextlib import ExitStack
@@ -82,6 +83,8 @@ def tune(
         common.fail("Give the length of the full run with --steps N.")
     if ray is None and (cpus, gpus) != (1, 0):
         common.fail("--cpus and --gpus are for --ray. Local --workers divide this machine's among them.")
+    if ray == "":  # Despite its name, this keeps a local Ray off the network on every system.
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     with common.input_errors():
         total = ss.constant().over(steps, steps_per_epoch=steps_per_epoch).total or 0
         shapes = [common.read_schedule(text).over(total, steps_per_epoch=steps_per_epoch) for text in schedule or ()]

@@ -22,9 +22,9 @@ from stepsize.search.verdict import rounded
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_KNEE = 0.875  # The share of the loss's whole fall that marks where a higher rate stops paying.
-_BELOW_KNEE = 0.5  # Octaves.
-_SMOOTHING = ((0.011, 8.0), (0.04, 4.5))  # A width as a share of the sweep, and the fall it needs in its own noise.
+_KNEE = 0.9  # The share of the loss's whole fall that marks where a higher rate stops paying.
+_ABOVE_KNEE, _BELOW_EDGE = 0.25, 3.0  # Octaves. The suggestion is the lower of the two.
+_SMOOTHING = ((0.011, 8.0), (0.04, 7.0))  # A width as a share of the sweep, and the fall it needs in its own noise.
 _BOUND_RATIO = 4.0
 
 
@@ -150,13 +150,13 @@ def read_curve(
         return decline("the loss is not finite even at the lowest rates. Lower start, or look for NaN in the data.")
     first = float(np.median(y[finite][: max(planned // 12, 1)]))
     extent = first - y[finite].min()
-    y = np.where(finite, y, np.inf).clip(max=first + 2 * extent)  # How far a loss blew up says nothing.
+    y = np.where(finite, y - first, np.inf).clip(max=2 * extent)  # How far a loss blew up says nothing.
     calm = np.array(losses)[: max(int(y.argmin()) + 1, 10)]
     bends = np.abs(np.diff(calm[np.isfinite(calm)], 2))
     noise = 0.6 * float(np.median(bends)) if len(bends) > 6 else 0.0
     for share, needed in _SMOOTHING:
         smooth, quieter = _smoothed(y, share * planned)
-        if (fall := first - smooth.min()) > max(needed * quieter * noise, least_fall, 0):
+        if (fall := -smooth.min()) > max(needed * quieter * noise, least_fall, 0):
             break
     else:
         return decline(
@@ -170,16 +170,16 @@ def read_curve(
     edge = int(climbed[0]) if len(climbed) else len(y) - 1 if cut_short else None
     if edge is None and lowest == len(y) - 1 and np.interp(x[-1] - 1, x, smooth) - smooth[-1] > 0.35 * fall:
         return decline(f"the loss is still falling fast at the highest rate, {rates[-1]:g}. Raise end.")
-    level = first - _KNEE * fall
+    level = -_KNEE * fall
     after = int(np.argmax(smooth <= level))
     pair = [after, max(after - 1, 0)]
     knee = float(np.interp(level, smooth[pair], x[pair]))
     # On a long flat stretch the sweep survives rates that a real run would not, so the upper bound stays near.
     last_good = np.flatnonzero(smooth[:edge] <= level)[-1]
-    upper = rounded(min(x[last_good], knee + 1.5))
+    upper = rounded(min(x[last_good], knee + 2))
     return RangeTestResult(
         **curve,  # type: ignore[arg-type]
-        suggestion=min(rounded(knee - _BELOW_KNEE), upper),
+        suggestion=min(rounded(min(knee + _ABOVE_KNEE, math.inf if edge is None else x[edge] - _BELOW_EDGE)), upper),
         divergence=None if edge is None else rounded(x[edge], 3),
         bounds=(upper / _BOUND_RATIO, upper),
     )

@@ -1,0 +1,247 @@
+import json
+import math
+import time
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import stepsize as ss
+from tests.jobs import least_squares, tried, valley
+
+
+def octaves_off(result, best):
+    return abs(math.log2(result.peak / best))
+
+
+@pytest.mark.parametrize("best", np.geomspace(1e-7, 10, 9))
+@pytest.mark.parametrize("drift", [0, -0.5, -1])
+def test_any_best_peak_is_found_and_carried_to_the_full_length(best, drift):
+    result = ss.tune(valley(best, drift), 2000)
+    assert octaves_off(result, best) < 0.8
+    assert result.interval[0] <= best <= result.interval[1]
+    assert math.log2(result.drift) == pytest.approx(drift, abs=0.3)
+    assert result.schedule == ss.linear(result.peak, warmup="20%").over(2000)
+
+
+@settings(max_examples=40)
+@given(st.integers(200, 10**7), st.floats(0.3, 30), st.sampled_from([1, 2, 3, 8, 64]), st.floats(-23, 3))
+def test_the_budget_is_never_exceeded(steps, budget, workers, octave):
+    train, asked = valley(2**octave, steps=steps), []
+    with ss.Search(steps, budget, workers=workers) as search:
+        while trials := search.ask():
+            asked += trials
+            for trial in trials:
+                search.tell(trial, train(trial))
+    assert sum(trial.steps for trial in asked) <= budget * steps + 1e-6
+    assert all(trial.steps <= steps and trial.schedule(trial.steps) == 0 for trial in asked)
+    assert search.result().cost == sum(trial.steps for trial in asked) / steps
+
+
+def test_it_comes_within_reach_of_a_grid_of_full_runs():
+    def full_run(peak):
+        return least_squares(ss.Trial(ss.linear(peak, warmup="20%").over(2000)))
+
+    result = ss.tune(least_squares, 2000)
+    assert full_run(result.peak) < 1.25 * min(full_run(2.0**octave) for octave in range(-5, 2))
+
+
+def test_a_hopeless_trial_is_stopped_and_counts_as_divergence():
+    result = ss.tune(least_squares, 4000, start=8)
+    diverged = [trial for trial in result.trials if trial.diverged]
+    assert diverged
+    assert all(trial.peak > 2 and trial.updates < trial.steps for trial in diverged)
+
+
+def test_it_stays_clear_of_the_edge():
+    result = ss.tune(valley(1, edge=0.01), 2000)
+    assert 0.002 < result.peak < 0.008
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1, -100), (1e-6, 0), (1e4, 3e5), (-1, 0)])
+def test_shifting_or_scaling_the_scores_changes_nothing(scale, shift):
+    plain = ss.tune(least_squares, 1000)
+    moved = ss.tune(lambda trial: scale * least_squares(trial) + shift, 1000, maximize=scale < 0)
+    assert (moved.peak, moved.interval) == (plain.peak, plain.interval)
+
+
+def test_a_seed_decides_the_search():
+    assert tried(ss.tune(least_squares, 500, seed=1)) == tried(ss.tune(least_squares, 500, seed=1))
+    assert tried(ss.tune(least_squares, 500, seed=1)) != tried(ss.tune(least_squares, 500, seed=2))
+
+
+def test_a_metric_named_like_an_accuracy_is_maximised():
+    def train(trial):
+        return {"loss": 0.0, "eval_accuracy": -valley()(trial)}
+
+    assert octaves_off(ss.tune(train, 2000, metric="eval_accuracy"), 3e-3) < 0.8
+    with pytest.raises(ValueError, match="did you mean 'eval_accuracy'"):
+        ss.tune(train, 2000, metric="eval_acuracy")
+    with pytest.raises(ValueError, match="metric="):
+        ss.tune(train, 2000)
+
+
+def test_a_metric_that_short_runs_cannot_move_is_still_tuned():
+    def accuracy(trial):
+        learnt = max(1 - 60 / trial.steps, 0) * math.exp(-(math.log2(trial.peak / 3e-5) ** 2) / 20)
+        return round(0.5 + 0.4 * learnt, 2)
+
+    assert octaves_off(ss.tune(accuracy, 2000, maximize=True), 3e-5) < 1.5
+
+
+@pytest.mark.parametrize(
+    ("score", "reason"),
+    [
+        (lambda trial: trial.peak * math.inf, "every trial diverged"),
+        (lambda trial: 0 * trial.peak + 1 / trial.steps, "the same at every peak"),
+        (lambda trial: trial.peak, "maximize=True"),
+        (lambda trial: np.random.default_rng(hash((trial.peak, trial.steps)) % 2**32).normal(), "at random"),
+    ],
+)
+def test_a_search_that_shows_nothing_says_so(score, reason):
+    with pytest.warns(UserWarning, match=reason):
+        result = ss.tune(score, 2000)
+    assert not result.conclusive
+    assert result.peak is result.schedule is result.interval is None
+    assert str(result).startswith("Inconclusive")
+
+
+def test_the_users_shape_is_kept_and_its_absolute_lengths_shrink():
+    seen = []
+
+    def train(trial):
+        seen.append((trial.steps, trial.schedule.warmup_steps, trial.schedule(trial.steps) / trial.peak))
+        return valley()(trial)
+
+    result = ss.tune(train, 2000, schedule=ss.cosine(1, warmup=200, floor=0.1))
+    assert result.schedule == ss.cosine(result.peak, warmup=200, floor=result.peak * 0.1).over(2000)
+    assert all(warmup == math.ceil(steps / 10) and end == pytest.approx(0.1) for steps, warmup, end in seen)
+
+
+def test_a_fixed_floor_bounds_the_peaks_tried():
+    assert min(trial.peak for trial in ss.tune(valley(), 2000, schedule="cosine(floor=1e-5)").trials) >= 1e-5
+
+
+def test_shapes_are_compared_each_at_its_own_best_peak():
+    def train(trial):
+        return valley(0.1)(trial) - 0.3 if isinstance(trial.schedule, ss.wsd) else valley(1e-4)(trial)
+
+    result = ss.tune(train, 2000, budget=3, schedule=["cosine", "wsd"])
+    (first, _), (second, _) = result.candidates
+    assert (type(first), type(second), result.schedule) == (ss.wsd, ss.cosine, first)
+    assert [math.log2(first.peak / 0.1), math.log2(second.peak / 1e-4)] == pytest.approx([0, 0], abs=0.8)
+    assert result.cost <= 3
+
+
+@pytest.mark.parametrize("start", [3e-3, 1e-8, 30])
+def test_a_guess_need_not_be_close(start):
+    assert octaves_off(ss.tune(valley(), 2000, start=start), 3e-3) < 0.8
+
+
+def test_a_dry_run_runs_nothing_and_foretells_the_search(tmp_path):
+    plan = ss.tune(pytest.fail, 2000, dry_run=True, journal=tmp_path / "journal")
+    assert 1.4 < plan.cost <= 1.5
+    assert not list(tmp_path.iterdir())
+    assert plan.rows[-1][1] == pytest.approx(ss.tune(valley(), 2000).trials[-1].steps, rel=0.05)
+
+
+def test_a_time_limit_shortens_the_trials(monkeypatch):
+    clock = [0.0]
+    for name in ("monotonic", "perf_counter"):
+        monkeypatch.setattr(time, name, lambda: clock[0])
+
+    def one_second_an_update(trial):
+        clock[0] += trial.steps
+        return valley()(trial)
+
+    result = ss.tune(one_second_an_update, 2000, time_limit=1200)
+    assert 900 < clock[0] <= 1200
+    assert octaves_off(result, 3e-3) < 1.5
+
+
+def test_ctrl_c_gives_the_best_so_far():
+    def train(trial):
+        if trial.number == 11:
+            raise KeyboardInterrupt
+        return valley()(trial)
+
+    with pytest.warns(UserWarning, match="ended early"):
+        result = ss.tune(train, 2000)
+    assert (result.interrupted, len(result.trials)) == (True, 11)
+    assert result.interval[0] < 3e-3 < result.interval[1]
+
+
+def test_running_out_of_memory_is_retried_and_never_evidence():
+    attempts = []
+
+    def flaky(trial):
+        attempts.append(trial.number)
+        assert not list(trial.dir.iterdir())
+        (trial.dir / "checkpoint").touch()
+        if trial.number == 9 and attempts.count(9) < 3:
+            raise RuntimeError("CUDA out of memory")
+        return valley()(trial)
+
+    assert tried(ss.tune(flaky, 2000)) == tried(ss.tune(valley(), 2000))
+    attempts.clear()
+    with pytest.raises(ss.TrialFailedError, match=r"2 attempts.*out of memory"):
+        ss.tune(flaky, 2000, retries=1)
+
+
+def test_an_error_that_nan_causes_is_divergence_and_any_other_is_raised():
+    def train(trial):
+        if trial.peak > 0.1:
+            trial.report(1.0)
+            trial.report(math.nan)
+            raise ValueError("Input contains NaN")
+        return valley()(trial)
+
+    assert {trial.diverged for trial in ss.tune(train, 2000).trials if trial.peak > 0.1} == {True}
+    with pytest.raises(KeyError):
+        ss.tune(lambda trial: {}["missing"], 2000)
+
+
+def reporting(count):
+    def train(trial):
+        for _ in range(count(trial.steps)):
+            trial.report(1.0)
+        return trial.peak
+
+    return train
+
+
+@pytest.mark.parametrize(
+    ("train", "error", "message"),
+    [
+        (lambda trial: 1.0, ss.TrialNotObeyedError, "never read"),
+        (reporting(lambda steps: steps // 2), ss.TrialNotObeyedError, "15 losses were reported"),
+        (reporting(lambda steps: 10**9), ss.TrialNotObeyedError, "More than 31"),
+        (lambda trial: None, TypeError, "returned nothing"),
+        (lambda trial: (1, 2), TypeError, "one number"),
+    ],
+)
+def test_a_trial_that_was_not_obeyed_stops_the_search(train, error, message):
+    with pytest.raises(error, match=message):
+        ss.tune(train, 2000)
+
+
+@pytest.mark.parametrize("options", [{"steps": 10}, {"steps": 100, "budget": 0.3}, {"steps": 0}, {"steps": 99.5}])
+def test_too_few_steps(options):
+    with pytest.raises(ValueError, match="steps"):
+        ss.tune(valley(), **options)
+
+
+def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path):
+    name = "<script>$\\x$</script>"
+    result = ss.tune(lambda trial: {name: least_squares(trial)}, 500, metric=name)
+    result.save(tmp_path / "report.html")
+    result.save(tmp_path / "schedule.yaml")
+    page = (tmp_path / "report.html").read_text()
+    assert f"peak of {result.peak:g}" in page
+    assert page.count("<svg") == 2 + len({trial.steps for trial in result.trials})
+    assert "<script" not in page
+    assert "src=" not in page
+    assert ss.load(tmp_path / "schedule.yaml") == result.schedule
+    assert json.loads(json.dumps(result.to_dict(), allow_nan=False))["peak"] == result.peak
+    assert result.plot().get_xscale() == "log"
