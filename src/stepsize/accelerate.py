@@ -2,10 +2,18 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, SupportsFloat
 
-from stepsize.adapting import fitted, is_scratch, second_scheduler, watch_end, whole_epoch
+from stepsize.adapting import (
+    check_fresh_start,
+    fitted,
+    free_earlier_trials,
+    is_scratch,
+    second_scheduler,
+    watch_end,
+    whole_epoch,
+)
 from stepsize.extras import needs
 from stepsize.schedules import Schedule, arguments
 from stepsize.search.trial import ScheduleLike, Trial, schedule_of
@@ -86,6 +94,7 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
         if isinstance(schedule, Trial) and is_scratch(schedule):
             accelerator.project_configuration = _TrialProject(accelerator.project_configuration, schedule)
         accelerator.prepare_scheduler(self)
+        free_earlier_trials(schedule)
 
     def step(self, loss: torch.Tensor | float | None = None) -> None:
         """Count a micro-batch, and advance the schedule if it finished an update.
@@ -129,6 +138,12 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
             if batch is None and not seen:
                 raise ValueError(f"The loader gave no batches in epoch {epoch}: pass one that can be read again.")
             epoch, seen = epoch + 1, 0
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go to a saved position. `accelerator.load_state` calls this."""
+        self.scheduler.load_state_dict(state_dict)
+        if self._reporter:
+            check_fresh_start(self._reporter.trial, self.scheduler.last_epoch, "do not call load_state() in a search")
 
     def observe(self, metric: SupportsFloat) -> None:
         """Take a validation metric, the same in every process, for the `plateau` option."""

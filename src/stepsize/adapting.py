@@ -1,5 +1,6 @@
 """What all the framework adapters share: fitting a schedule to a run, and their duties to a trial."""
 
+import gc
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -60,6 +61,12 @@ def watch_end(trial: Trial) -> Callable[[], bool]:
     """Return a test of whether the search has moved on from a trial. One made by hand is never over."""
     in_search = _running.get() is trial
     return lambda: in_search and _running.get() is not trial
+
+
+def free_earlier_trials(source: ScheduleLike) -> None:
+    """Frameworks keep their models in reference cycles, so those of a search would pile up on the device."""
+    if _running.get() is source:
+        gc.collect()
 
 
 def lies_in(path: str | Path | None, folder: Path) -> bool:

@@ -12,6 +12,7 @@ from stepsize.adapting import (
     Usage,
     check_fresh_start,
     fitted,
+    free_earlier_trials,
     is_scratch,
     lies_in,
     second_scheduler,
@@ -122,6 +123,7 @@ def fit(model: Any, schedule: ScheduleLike, x: Any = None, y: Any = None, **argu
     with ExitStack() as undo:
         if isinstance(schedule, Trial):
             check_fresh_start(schedule, done, "build and compile the model inside train()")
+            free_earlier_trials(schedule)
             ours.append(reporter := _Reporter(schedule, optimizer))
             others = _allowed_in(schedule, others)
             arguments.update(epochs=arguments.get("initial_epoch", 0) + reporter.batches, validation_freq=1)

@@ -10,10 +10,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stepsize.adapting import check_fresh_start, fitted, is_scratch, lies_in, second_scheduler
+from stepsize.adapting import check_fresh_start, fitted, free_earlier_trials, is_scratch, lies_in, second_scheduler
 from stepsize.extras import needs
 from stepsize.schedules import Schedule
-from stepsize.search.trial import ScheduleLike, Trial, schedule_of
+from stepsize.search.trial import ScheduleLike, Trial, TrialNotObeyedError, schedule_of
 
 with needs("lightning"):
     from stepsize.torch.adapting import Reporter, SoleScheduler, shared_folder
@@ -90,6 +90,7 @@ class Callback(_Callback):
         self._reporter = Reporter(schedule) if isinstance(schedule, Trial) else None
         self._scratch = isinstance(schedule, Trial) and is_scratch(schedule)
         self._process = os.getpid()
+        free_earlier_trials(schedule)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Lightning hands over the module's `log` before loggers make their folders; every hook comes after.
@@ -148,6 +149,13 @@ class Callback(_Callback):
             if reporter.updates >= reporter.trial.steps:
                 # Unlike max_steps, this validates the final weights, even in the middle of an epoch.
                 trainer.should_stop, trainer.check_val_every_n_epoch = True, 1
+
+    def on_train_epoch_end(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
+        """End a trial whose data has run dry: with no limit on epochs, it would never end."""
+        if self._reporter and not trainer.fit_loop.epoch_loop.batch_progress.current.ready:
+            raise TrialNotObeyedError(
+                f"The loader gave no batches in epoch {trainer.current_epoch}: pass one that can be read again."
+            )
 
     @property
     def state_key(self) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import pytest
 import stepsize as ss
 
 ROOT = Path(__file__).parents[2]
+LOOPBACK = socket.if_indextoname(1)
 
 
 def between(start, end, share):
@@ -93,7 +95,7 @@ def run_python(*arguments, cwd=ROOT, **environment):
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
-        env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
+        env={**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": LOOPBACK, **environment},
         capture_output=True,
         text=True,
         timeout=280,

@@ -9,7 +9,7 @@ from accelerate.utils import DataLoaderConfiguration, GradientAccumulationPlugin
 from torch.utils.data import DataLoader, IterableDataset
 
 import stepsize as ss
-from stepsize.search.trial import TrialStopped
+from stepsize.search.trial import TrialNotObeyedError, TrialStopped
 from tests.adapters.support import close_to, cosine, cycle_momenta, cycle_rates, experiment, files_in, linear
 
 
@@ -173,6 +173,8 @@ def test_a_trial_sets_the_length_reports_and_saves_in_its_own_folder(updates, tm
     assert trial.losses == [0.5, 2.5, 4, 0.5, 2.5, 4, 0.5, 2.5]
     assert list(trial.dir.rglob("scheduler.bin"))
     assert (files_in("."), project.project_dir, project.iteration) == ({}, "mine", 0)
+    with pytest.raises(TrialNotObeyedError, match="load_state"):
+        job.accelerator.load_state()
 
 
 def test_an_accelerator_that_served_a_trial_saves_for_the_user_again(tmp_path):

@@ -17,8 +17,7 @@ def seen(tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    loopback = socket.if_indextoname(1)
-    run_python(*launch, Path(__file__).with_name("two_processes.py"), folder, GLOO_SOCKET_IFNAME=loopback)
+    run_python(*launch, Path(__file__).with_name("two_processes.py"), folder)
     first, second = (json.loads((folder / f"rank-{rank}.json").read_text()) for rank in (0, 1))
     assert first == second
     return first
@@ -63,3 +62,7 @@ def test_all_processes_stop_a_hopeless_trial_together(seen, framework):
 def test_processes_with_different_trials_are_refused(seen, framework):
     assert "different trials" in seen[f"{framework} unequal"]["error"]
     assert seen[f"{framework} unequal"]["rates"] == []
+
+
+def test_a_search_under_torchrun_gives_every_process_the_same_peak(seen):
+    assert 1e-3 < seen["search"] < 0.3  # Adam's usual range on a small network.

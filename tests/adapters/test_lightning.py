@@ -202,7 +202,8 @@ def test_a_checkpoint_resumes_to_the_rates_of_an_unbroken_run(updates, update):
     arguments = {"max_epochs": 4, "accumulate_grad_batches": 2}
     path = checkpoint_at(update, "cosine(0.1, warmup=5)", **arguments)
     updates.take_rates()
-    trainer_for("cosine(0.1, warmup=5)", **arguments).fit(Module(), loader(10), ckpt_path=path, weights_only=True)
+    assert torch.load(path, weights_only=True)["callbacks"]["stepsize"]["last_epoch"] == update
+    trainer_for("cosine(0.1, warmup=5)", **arguments).fit(Module(), loader(10), ckpt_path=path)
     assert updates.rates == close_to(cosine(0.1, 20, 5)[update:])
 
 
@@ -257,6 +258,11 @@ def test_a_batch_without_a_loss_repeats_its_neighbour(tmp_path):
     trial = experiment("linear(0.1).over(5)", tmp_path / "trial")
     trainer_for(trial).fit(Gaps(), loader(5))
     assert trial.losses == [1, 1, 1, 3, 3]
+
+
+def test_a_trial_on_data_that_runs_dry_ends_with_the_cause(tmp_path):
+    with pytest.raises(TrialNotObeyedError, match="no batches in epoch 1"):
+        trainer_for(experiment("linear(0.1).over(8)", tmp_path / "trial")).fit(Module(), iter(torch.arange(3)))
 
 
 def test_a_hopeless_trial_stops(updates, tmp_path):

@@ -4,9 +4,11 @@ import math
 import re
 import runpy
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
+import torch
 
 import stepsize as ss
 from stepsize.search.trial import TrialNotObeyedError
@@ -44,6 +46,21 @@ def test_the_transformers_example_tunes_a_pretrained_model_for_accuracy(capsys):
     [accuracy] = scores(capsys.readouterr().out)
     assert accuracy > 0.6  # There are three topics.
     assert [path.name for path in Path("fine-tuned").iterdir()] == ["checkpoint-50"]
+
+
+def test_a_range_test_through_lightning_keeps_no_earlier_model():
+    example, models = runpy.run_path(str(ROOT / "examples/with_lightning.py")), []
+
+    def train(trial):
+        trainer = test_lightning.trainer_for(trial)
+        assert not any(model() for model in models)
+        trainer.fit(model := example["Classifier"](), example["train_loader"])
+        models.append(weakref.ref(model))
+        return 1.0
+
+    torch.manual_seed(0)
+    suggestions = ss.range_test(train).suggestion, ss.range_test(train).suggestion
+    assert all(1e-3 < suggestion < 0.3 for suggestion in suggestions)  # Adam's usual range on a small network.
 
 
 def callback_left_out(trial):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from torch.utils.data import DataLoader
 import stepsize as ss
 from stepsize.search.trial import TrialNotObeyedError, TrialStopped
 from tests.adapters import test_accelerate, test_lightning, test_transformers
-from tests.adapters.support import experiment, watching_updates
+from tests.adapters.support import ROOT, experiment, watching_updates
 
 
 def take_updates(model, optimizer, scheduler, count):
@@ -118,6 +119,7 @@ def main(folder):
         }
         for kind, trial in trials.items():
             seen[f"{name} {kind}"] = observe(job, trial) | {"losses": trial.losses}
+    seen["search"] = ss.tune(runpy.run_path(str(ROOT / "examples/with_accelerate.py"))["train"], steps=50).peak
     Path(f"rank-{rank}.json").write_text(json.dumps(seen))
     dist.barrier()
     dist.destroy_process_group()
