@@ -20,9 +20,7 @@ TOTAL, STEPS = 10**6, 20_000
 
 
 def optimizer(groups):
-    sgd = torch.optim.SGD([{"params": [torch.zeros(1, requires_grad=True)]} for _ in range(groups)], lr=0.1)
-    sgd.step()
-    return sgd
+    return torch.optim.SGD([{"params": [torch.zeros(1, requires_grad=True)]} for _ in range(groups)], lr=0.1)
 
 
 def cosine(total=TOTAL):
@@ -44,6 +42,8 @@ def stepping(groups):
         "torch": torch.optim.lr_scheduler.CosineAnnealingLR(optimizer(groups), TOTAL),
         "transformers": transformers.get_cosine_schedule_with_warmup(optimizer(groups), 100, TOTAL),
     }
+    for scheduler in schedulers.values():
+        scheduler.optimizer.step()
     times = fastest({name: partial(repeat, item.step) for name, item in schedulers.items()} | {"timm": with_timm})
     report(f"step(), {groups} groups", {name: seconds / STEPS * 1e6 for name, seconds in times.items()}, "µs")
 
@@ -51,6 +51,7 @@ def stepping(groups):
 def stepping_one_cycle():
     ours = ss.torch.Scheduler(optimizer(1), ss.one_cycle(0.1).over(TOTAL))
     theirs = torch.optim.lr_scheduler.OneCycleLR(optimizer(1), 0.1, TOTAL)
+    theirs.optimizer.step()
     times = fastest(
         {
             "stepsize": lambda: [ours.step() for _ in range(STEPS)],
@@ -81,9 +82,8 @@ def resuming():
     for total, seconds in fastest({n: partial(build_and_resume, n) for n in (10**3, 10**12)}, 50).items():
         tracemalloc.start()
         build_and_resume(total)
-        print(
-            f"build and resume, {total:.0e} steps: {seconds * 1e3:.2f} ms, {tracemalloc.get_traced_memory()[1] / 1e3:.0f} kB"
-        )
+        _, most = tracemalloc.get_traced_memory()
+        print(f"build and resume, {total:.0e} steps: {seconds * 1e3:.2f} ms, {most / 1e3:.0f} kB")
         tracemalloc.stop()
 
 
@@ -100,11 +100,24 @@ def starting():
     print(f"stepsize show takes {least('-m', 'stepsize', 'show', 'cosine(3e-4)', '--steps', '1e4'):.0f} ms")
 
 
+def timm_parity():
+    """Check the migration page's lines for timm, which the tests cannot install."""
+    made = timm.scheduler
+    warm = {"warmup_t": 10, "warmup_prefix": True}
+    for text, theirs in {
+        "cosine(0.1, warmup=10, floor=0.01).over(110)": made.CosineLRScheduler(optimizer(1), 100, 0.01, **warm),
+        "restarts(0.1, 20, 2, 0.5)": made.CosineLRScheduler(optimizer(1), 20, 0, 2, 0.5, cycle_limit=9),
+        "polynomial(0.1, 2, warmup=10).over(110)": made.PolyLRScheduler(optimizer(1), 100, 2, **warm),
+        "step(0.1, 30, 0.5, warmup=10)": made.StepLRScheduler(optimizer(1), 30, 0.5, **warm),
+        "multistep(0.1, [4, 59], 0.5)": made.MultiStepLRScheduler(optimizer(1), [5, 60], 0.5),
+    }.items():
+        gap = np.abs(ss.parse(text)(range(120)) - [theirs._get_lr(t)[0] for t in range(120)]).max()
+        print(f"{type(theirs).__name__} differs from {text} by {gap:.0e}")
+
+
 def report(title, times, unit):
     lead = min(value for name, value in times.items() if name != "stepsize") / times["stepsize"]
-    print(
-        f"{title}: {', '.join(f'{name} {value:.2f} {unit}' for name, value in times.items())}; {lead:.1f}× the best peer"
-    )
+    print(f"{title}: {', '.join(f'{name} {value:.2f} {unit}' for name, value in times.items())}; {lead:.1f}× faster")
 
 
 if __name__ == "__main__":
@@ -114,3 +127,4 @@ if __name__ == "__main__":
     a_million_steps()
     resuming()
     starting()
+    timm_parity()

@@ -42,7 +42,7 @@ def test_format_1_opens():
     "content",
     [
         "family: cosine\npeak: 3e-4\nwarmup: 5%\nfloor: 10%\nover: 1e4\n",
-        "\ufeff# Mine\r\n\r\nFamily: Cosine\r\nPEAK: 0.0003\r\nwarmup: 0.05\r\nfloor: '10%'\r\nover: {steps: 10000}\r\n",
+        "\ufeff# A\r\n\r\nFamily: Cosine\r\nPEAK: 0.0003\r\nwarmup: 0.05\r\nfloor: '10%'\r\nover: {steps: 10000}\r\n",
         "schedule:\n  family: cosine\n  peak: 3e-4\n  warmup: 5%\n  floor: 10%\n  over: 10000\n",
         "cosine(3e-4, warmup=5%, floor=10%).over(10000)\n",
     ],

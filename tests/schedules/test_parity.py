@@ -19,6 +19,10 @@ def hugging_face(name, **extra):
     return lambda o: transformers.get_scheduler(name, o, 10, STEPS, extra)
 
 
+def cyclic(mode):
+    return lambda o: lr.CyclicLR(o, 0.01, 0.1, 15, mode=mode, gamma=0.98, cycle_momentum=False)
+
+
 TORCH = {
     "step(0.1, 30, 0.5)": lambda o: lr.StepLR(o, 30, 0.5),
     "multistep(0.1, [5, 60])": lambda o: lr.MultiStepLR(o, [5, 60]),
@@ -28,9 +32,9 @@ TORCH = {
     "polynomial(0.1, 2).over(80)": lambda o: lr.PolynomialLR(o, 80, 2),
     "cosine(0.1, floor=0.001).over(100)": lambda o: lr.CosineAnnealingLR(o, 100, 0.001),
     "restarts(0.1, 10, 2, floor=0.001)": lambda o: lr.CosineAnnealingWarmRestarts(o, 10, 2, 0.001),
-    "cyclical(0.1, 0.01, 15)": lambda o: lr.CyclicLR(o, 0.01, 0.1, 15, cycle_momentum=False),
-    "cyclical(0.1, 0.01, 15, triangular2)": lambda o: lr.CyclicLR(o, 0.01, 0.1, 15, None, "triangular2", cycle_momentum=False),
-    "cyclical(0.1, 0.01, 15, exp_range, 0.98)": lambda o: lr.CyclicLR(o, 0.01, 0.1, 15, None, "exp_range", 0.98, cycle_momentum=False),
+    "cyclical(0.1, 0.01, 15)": cyclic("triangular"),
+    "cyclical(0.1, 0.01, 15, triangular2)": cyclic("triangular2"),
+    "cyclical(0.1, 0.01, 15, exp_range, 0.98)": cyclic("exp_range"),
     "one_cycle(0.1, warmup=29, floor=4e-7).over(99)": lambda o: lr.OneCycleLR(o, 0.1, 100),
     "one_cycle(0.1, 29, annihilate=41, up=linear, down=linear).over(99)": lambda o: lr.OneCycleLR(
         o, 0.1, 100, anneal_strategy="linear", three_phase=True, final_div_factor=1e30

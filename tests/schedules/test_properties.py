@@ -49,11 +49,14 @@ def test_jax_finds_boundaries_beyond_what_float32_can_count():
     assert jax.jit(ss.linear(1).over(10**12))(2**31 - 1) == pytest.approx(1 - 2**31 / 1e12)
 
 
-WORDS = ["cosine", "chain", "step", "wsd", "piecewise", "repeat", "extended", "shrunk", "antiphase", "noam", "one_cycle", ".over", "(", ")", "(", ")", "[", "]", "{", "}", ",", ",", "=", "*", ":", "-", "'", "peak", "warmup", "parts", "shape", "span", "0", "1", "0.5", "1e999", "1e-999", "5%", "3ep", "2k", "tokens", "None", "True", "1j", "b'x'", "...", "\x00", "é", "\n"]
+WORDS = (
+    "cosine chain step wsd piecewise repeat extended shrunk antiphase noam one_cycle .over ( ) ( ) [ ] { } , , = * : - "
+    "' peak warmup parts shape span 0 1 0.5 1e999 1e-999 5% 3ep 2k tokens None True 1j b'x' ... \0 é \n"
+)
 
 
 @settings(max_examples=700)
-@given(st.lists(st.sampled_from(WORDS), max_size=14).map("".join) | st.text(max_size=30))
+@given(st.lists(st.sampled_from(WORDS.split(" ")), max_size=14).map("".join) | st.text(max_size=30))
 def test_any_text_gives_a_schedule_or_a_value_error(text):
     with contextlib.suppress(ValueError):
         assert ss.parse(str(schedule := ss.parse(text))) == schedule

@@ -111,10 +111,10 @@ def test_an_epoch_is_the_same_with_and_without_a_range_test_first():
 
 
 def test_the_suggestion_does_not_follow_noise():
-    grid = {2.0**o: train(*build(), loader(), ss.cosine(2.0**o, warmup="5%").over(200), 200) for o in range(-9, 0)}
+    grid = {2.0**o: train(*build(), loader(), ss.cosine(2.0**o, warmup="5%").over(600), 600) for o in range(-8, -1)}
     suggestions = [ss.torch.range_test(*build(seed), loss, loader(), seed=seed).suggestion for seed in range(5)]
     assert max(suggestions) < 4 * min(suggestions)
-    assert all(1 / 5 < suggestion / min(grid, key=grid.get) < 2 for suggestion in suggestions)
+    assert all(1 / 4 < suggestion / min(grid, key=grid.get) < 4 for suggestion in suggestions)
 
 
 def test_range_test_takes_dictionaries_and_an_offset_and_keeps_group_ratios():

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from stepsize.search import Command, TuneResult
 
 _HOME = Path(".stepsize")
+_WEEK = 7 * 24 * 3600
 
 
 def tune(
@@ -51,7 +52,7 @@ def tune(
     retries: Annotated[int, typer.Option(metavar="N", min=0, help="Further attempts at a trial that crashes.")] = 2,
     trial_timeout: Annotated[
         float, typer.Option(metavar="SECONDS", min=0.001, help="For one run of a command.", show_default="7 days")
-    ] = 7 * 24 * 3600,
+    ] = _WEEK,
     result_file: Annotated[
         str | None, typer.Option(metavar="FILE", help="Read a command's score from here, such as {dir}/metrics.json.")
     ] = None,
@@ -91,32 +92,31 @@ def tune(
         command = ss.Command(target, metric, result_file, trial_timeout) if target[1:] else None
     if command and shapes[1:] and "schedule" not in command.placeholders:
         common.fail("Shapes cannot be compared unless the command takes {schedule}.")
-    if not command and (result_file or trial_timeout != 7 * 24 * 3600):
+    if not command and (result_file or trial_timeout != _WEEK):
         common.fail("--result-file and --trial-timeout are for a command, given after --.")
     train = command or running.load_target(target[0])
-    settings = {"seed": seed, "schedule": shapes or None, "maximize": maximize, "metric": metric, "start": start}
+    settings: dict[str, Any] = {"schedule": shapes or None, "maximize": maximize, "metric": metric, "start": start}
 
-    with running.users_code(), ExitStack() as stack:
-        if dry_run:
-            outcome = ss.tune(train, total, budget, workers=workers, dry_run=True, **settings)  # type: ignore[call-overload]
-        else:
-            if journal is None and not no_journal:
-                journal = _default_journal(target, total, budget, settings, train, same_job)
-            if journal:
-                typer.echo(f"Recording trials in {journal}", err=True)
-            executor = None if ray is None else stack.enter_context(ss.RayExecutor(ray or None, cpus=cpus, gpus=gpus))
-            outcome = ss.tune(
-                train, total, budget, time_limit=time_limit, journal=journal, same_job=same_job, workers=workers,
-                executor=executor, retries=retries, progress=True, **settings,
-            )  # type: ignore[call-overload]  # fmt: skip
     if dry_run:
-        rows = [{"trials": count, "steps": length} for count, length in outcome.rows]
-        common.print_json({"rows": rows, "cost": outcome.cost}) if as_json else typer.echo(outcome)
+        with common.input_errors():
+            plan = ss.Search(total, budget, workers=workers or 1, **settings).plan()
+        if as_json:
+            common.print_json({"rows": [{"trials": n, "steps": each} for n, each in plan.rows], "cost": plan.cost})
+        else:
+            typer.echo(plan)
         return
-    _finish(outcome, command, output or (journal and journal.with_suffix(".schedule.json")), [report, plot], as_json)
-    if outcome.interrupted and time_limit is None:
+    with running.users_code(), ExitStack() as stack:
+        if journal is None and not no_journal:
+            journal = _default_journal(target, total, budget, {"seed": seed, **settings}, train, same_job)
+        if journal:
+            typer.echo(f"Recording trials in {journal}", err=True)
+        executor = None if ray is None else stack.enter_context(ss.RayExecutor(ray or None, cpus=cpus, gpus=gpus))
+        settings |= {"time_limit": time_limit, "journal": journal, "same_job": same_job, "retries": retries}
+        result = ss.tune(train, total, budget, seed, workers=workers, executor=executor, progress=True, **settings)
+    _finish(result, command, output or (journal and journal.with_suffix(".schedule.json")), [report, plot], as_json)
+    if result.interrupted and time_limit is None:
         raise typer.Exit(common.Exit.INTERRUPTED)
-    if not outcome.conclusive:
+    if not result.conclusive:
         raise typer.Exit(common.Exit.NO_ANSWER)
 
 

@@ -31,14 +31,15 @@ def fit_range(ax: Axes, low: float, high: float) -> None:
 def draw_valleys(result: Mapping[str, Any], ax: Axes | None = None) -> Axes:
     """Draw the score against the peak, a line for each length."""
     ax = ax or new_axes()
-    groups, sign, shown = by_length(result), -1 if result["maximize"] else 1, []
+    groups, sign = by_length(result), -1 if result["maximize"] else 1
+    shown: list[float] = []
     colours = colormaps["viridis"](np.linspace(0.8, 0, len(groups)))
     for (steps, trials), colour in zip(groups.items(), colours, strict=True):
         scored = [trial for trial in trials if not trial["diverged"]]
         scores = [trial["score"] for trial in scored]
         ax.plot([trial["peak"] for trial in scored], scores, "o-", color=colour, ms=4, label=f"{steps:,} updates")
         if scores:  # Scores up to the best are of runs that trained; those after it may be astronomical.
-            shown += scores[: int(np.argmin(sign * np.array(scores))) + 1] + ([] if shown else scores[:1])
+            shown += scores[: int(np.argmin(sign * np.array(scores))) + 1]
     if diverged := [trial["peak"] for trials in groups.values() for trial in trials if trial["diverged"]]:
         edge = [0.03 if result["maximize"] else 0.97] * len(diverged)
         ax.plot(diverged, edge, "x", color="crimson", transform=ax.get_xaxis_transform(), label="diverged")

@@ -1,5 +1,6 @@
 """Trials on a Ray cluster."""
 
+import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Executor, Future
@@ -35,7 +36,7 @@ class RayExecutor(Executor):
         self._connected_here = not ray.is_initialized()
         if self._connected_here:
             os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-            ray.init(address or "local", logging_level="error", **({} if address else {"include_dashboard": False}))
+            ray.init(address or "local", include_dashboard=None if address else False, logging_level=logging.ERROR)
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         wanted = {name: amount for name, amount in (("CPU", cpus), ("GPU", gpus)) if amount}
         room = sum(int(min(node.get(name, 0) / amount for name, amount in wanted.items())) for node in nodes)

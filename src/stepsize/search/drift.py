@@ -21,7 +21,7 @@ import numpy as np
 
 from stepsize.search.valley import OCTAVES, SPACING, STEEPNESS, STEEPNESS_PRIOR, Floats, Valley, excess, fit_valley
 
-SLOPES = np.arange(0.4, -1.5, -0.15)
+SLOPES: Floats = np.linspace(0.4, -1.4, 13, dtype=np.float64)
 _OVERFIT_SLOPE = -1.25  # A little past −1: a longer run at the same peak × length also has less noise.
 _OVERFIT_ONSET = 0.02  # The chance, at each doubling, that a run starts to overfit.
 _SLOPE_WANDER, _PEAK_WANDER = 0.12, 0.2  # Standard deviations over one doubling.

@@ -44,7 +44,7 @@ def _is_library(filename: str) -> bool:
 def of_files(paths: Iterable[Path], roots: Sequence[Path]) -> dict[str, str]:
     """Digest files, and those under `roots` that they import or name."""
     digests: dict[str, str] = {}
-    waiting, seen = list(paths), set()
+    waiting, seen = list(paths), set[Path]()
     while waiting and len(seen) < _MOST_FILES:
         path = waiting.pop()
         if not os.path.isfile(path) or (path := path.resolve()) in seen:  # noqa: PTH113  (Never raises on odd text.)

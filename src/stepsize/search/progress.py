@@ -47,7 +47,7 @@ class SearchProgress(Progress):
             self.update(task, completed=self._done + sum(len(trial.losses) for trial in running), description=label)
         return super().get_renderables()
 
-    def finished(self, trial: TrialRecord) -> None:
+    def count(self, trial: TrialRecord) -> None:
         """Count a finished trial."""
         self.running.pop(trial.number, None)
         self._done += trial.updates

@@ -62,7 +62,7 @@ class TuneResult:
     @property
     def code(self) -> str | None:
         """The line of Python that builds the schedule."""
-        return self.schedule and f"schedule = {self.schedule!r}"
+        return f"schedule = {self.schedule!r}" if self.schedule else None
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result as plain data."""

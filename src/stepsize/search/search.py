@@ -83,7 +83,8 @@ class Search:
                 f"needs a run of {_FEWEST_STEPS} and {LEAST_UPDATES * len(shapes)} to spend: raise steps or budget."
             )
         self._planners = [self.settings.planner(i, arguments.count("workers", workers)) for i in range(len(shapes))]
-        self._job, self._journal, self._scratch = job, None, None
+        self._job, self._journal = job, None
+        self._scratch: Path | None = None
         self._state = Contents(self.settings, {})
         if journal is not None:
             digests = fingerprint.of_job(job) if job else {}

@@ -48,7 +48,7 @@ def tune(
 def tune(
     train: Train, steps: int, budget: float = ..., seed: int = ..., *, dry_run: bool, **options: Unpack[TuneOptions]
 ) -> TuneResult | Plan: ...
-def tune(  # type: ignore[misc]
+def tune(
     train: Train,
     steps: int,
     budget: float = 1.5,
@@ -161,7 +161,7 @@ class _Driver:
                 number, attempt = self.running.pop(future)
                 if (error := future.exception()) is None:
                     self.search.tell(number, future.result())
-                    self.bar.finished(next(trial for trial in self.search.trials if trial.number == number))
+                    self.bar.count(next(trial for trial in self.search.trials if trial.number == number))
                 elif not is_passing_failure(error):
                     raise error
                 elif attempt < self.retries and failure is None:
