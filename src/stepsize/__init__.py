@@ -1,9 +1,12 @@
 """Find the learning rate and schedule for a training job, and apply them exactly in any framework."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-from stepsize.schedules import *  # noqa: F403
+__version__ = "0.1.0"
+
+_MODULES = ("accelerate", "keras", "lightning", "optax", "runs", "schedules", "search", "torch", "transformers")
+_HOMES = ("stepsize.schedules", "stepsize.schedules.files", "stepsize.search")  # Each lists its names in __all__.
 
 if TYPE_CHECKING:
     from stepsize import accelerate as accelerate
@@ -13,32 +16,23 @@ if TYPE_CHECKING:
     from stepsize import runs as runs
     from stepsize import torch as torch
     from stepsize import transformers as transformers
-    from stepsize.schedules.files import dumps as dumps
-    from stepsize.schedules.files import load as load
-    from stepsize.schedules.files import loads as loads
-    from stepsize.schedules.files import save as save
+    from stepsize.schedules import *  # noqa: F403
+    from stepsize.schedules.files import *  # noqa: F403
     from stepsize.search import *  # noqa: F403
+else:  # Everything is loaded on first use.
 
-__version__ = "0.1.0"
+    def _names():
+        return [name for home in _HOMES for name in import_module(home).__all__]
 
-_MODULES = ("accelerate", "keras", "lightning", "optax", "runs", "search", "torch", "transformers")
-_SEARCH_NAMES = (
-    "Command JournalError Plan RangeTestResult RayExecutor Search Trial TrialFailedError TrialNotObeyedError "
-    "TrialRecord TrialStopped TuneResult range_test tune"
-)
-_HOMES = {
-    **dict.fromkeys(("dumps", "load", "loads", "save"), "schedules.files"),
-    **dict.fromkeys(_SEARCH_NAMES.split(), "search"),
-}
-
-if not TYPE_CHECKING:  # Type checkers keep reporting misspelt names.
-
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name):
         if name in _MODULES:
-            return importlib.import_module(f"stepsize.{name}")
-        if name in _HOMES:
-            return getattr(importlib.import_module(f"stepsize.{_HOMES[name]}"), name)
+            return import_module(f"stepsize.{name}")
+        if name == "__all__":
+            return _names()
+        for home in () if name.startswith("_") else map(import_module, _HOMES):
+            if name in home.__all__:
+                return globals().setdefault(name, getattr(home, name))
         raise AttributeError(f"module 'stepsize' has no attribute {name!r}")
 
-    def __dir__() -> list[str]:
-        return sorted([*globals(), *_MODULES, *_HOMES])
+    def __dir__():
+        return sorted([*_MODULES, *_names(), "__version__"])

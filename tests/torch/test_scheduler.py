@@ -206,3 +206,16 @@ def test_a_copy_goes_on_by_itself():
     run(scheduler := Scheduler(sgd(0.1), COSINE), 7)
     assert isinstance(scheduler, lr_scheduler.LRScheduler)
     assert run(copy.deepcopy(scheduler), 5) == run(scheduler, 5)
+
+
+def test_momentum_stays_in_step_over_many_blocks_and_a_plateau_cut():
+    cycle, optimizer = ss.one_cycle(1).over(2500), sgd(1, kind=torch.optim.Adam)
+    scheduler = Scheduler(optimizer, cycle, plateau=Plateau(0.5, patience=0))
+    momenta, cuts = cycle.momentum(range(2500)), 0
+    for t in range(2500):
+        assert rates(optimizer) == [cycle(t) * 0.5**cuts]
+        assert optimizer.param_groups[0]["betas"] == (momenta[t], 0.999)
+        scheduler.step()
+        if t in (900, 1100):
+            scheduler.observe(1.0)
+            cuts = int(t == 1100)

@@ -78,13 +78,13 @@ class _Reader:
 
 def _schedule(data: Mapping[Any, Any]) -> Schedule:
     given = _lower(data)
-    if str(version := given.pop("format", FORMAT)) != str(FORMAT):
+    if (version := given.pop("format", FORMAT)) not in (FORMAT, str(FORMAT)):
         raise ValueError(
             f"This schedule has format {version!r:.40}, and this release reads {FORMAT}: upgrade stepsize."
         )
     if list(given) == ["schedule"] and isinstance(given["schedule"], Schedule):
         return given["schedule"]
-    if "family" not in given:
+    if not given.get("family"):
         raise ValueError(f"No 'family' among the keys ({', '.join(given):.200}): add one, such as family: cosine.")
     name, run = given.pop("family"), given.pop("over", None)
     schedule = construct(name, (), given)

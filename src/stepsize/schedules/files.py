@@ -11,6 +11,8 @@ from stepsize.schedules.base import Schedule
 from stepsize.schedules.data import FORMAT, from_data, to_data
 from stepsize.schedules.text import parse
 
+__all__ = ["dumps", "load", "loads", "save"]
+
 LARGEST_FILE = 2_000_000
 SYNTAXES: dict[str, Any] = {".json": msgspec.json, ".toml": msgspec.toml, ".yaml": msgspec.yaml, ".yml": msgspec.yaml}
 

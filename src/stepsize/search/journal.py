@@ -69,7 +69,8 @@ def _decode(path: Path) -> tuple[Contents | None, int]:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, KeyError, TypeError) as error:
             if number == len(lines):
                 break
-            raise JournalError(f"Line {number} of {path} is damaged ({error}): delete that line to go on.") from None
+            fix = "delete that line to go on" if contents else "restore the file, or choose another path"
+            raise JournalError(f"Line {number} of {path} is damaged ({error}): {fix}.") from None
         end += len(line)
     return contents, end
 

@@ -33,16 +33,20 @@ def _last_named(lines: Iterable[str], metric: str) -> str | None:
     return last and last["value"]
 
 
+def _plain(name: str) -> str:
+    return "_".join(name.lower().split())
+
+
 def _last_in_column(lines: Iterator[str], metric: str) -> str | None:
     """Find the header, wherever it is, and return the column's last value."""
     for line in lines:
         for separator in _SEPARATORS:
-            names = [name.strip().lower() for name in next(csv.reader([line], delimiter=separator), [])]
-            if metric.lower() in names and (separator in line or not set(line) & set(_SEPARATORS)):
-                column, last = names.index(metric.lower()), None
+            names = [_plain(name) for name in next(csv.reader([line], delimiter=separator), [])]
+            if _plain(metric) in names and (separator in line or not set(line) & set(_SEPARATORS)):
+                column, last = names.index(_plain(metric)), None
                 for row in csv.reader(lines, delimiter=separator):
                     cell = row[column].strip() if column < len(row) else ""
-                    if cell and cell.lower() != metric.lower():
+                    if cell and _plain(cell) != _plain(metric):
                         last = cell
                 return last if last is None or separator == "," else last.replace(",", ".")
     return None
@@ -64,5 +68,5 @@ def read_metric(path: Path, metric: str | None) -> float:
     names = list(dict.fromkeys(match["name"] for line in _lines(path) for match in _NAMED.finditer(line)))[-30:]
     if metric is None:
         raise ValueError(f"The last line of {path} is not a number: name the score with --metric ({', '.join(names)}).")
-    hint = unknown("metric", metric, names) if names else f"Print a line such as {metric}=0.25."
+    hint = unknown("metric", metric, names) if names else f"Expected a column {metric}, or text like {metric}=0.25."
     raise ValueError(f"{path} has no value of {metric}. {hint}")

@@ -1,5 +1,6 @@
 """Progress on stderr: a bar with the time left in a terminal or notebook, or a line a trial in a log."""
 
+import os
 import sys
 from collections.abc import Iterable
 from typing import Any, Self
@@ -20,6 +21,8 @@ class SearchProgress(Progress):
 
     def __init__(self, total: int, done: int, show: bool | None) -> None:
         console = Console(stderr=True)
+        if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) != "0":  # One of several that search in step.
+            show = False
         watched = console.is_terminal or console.is_jupyter
         self._done = done
         self._logs = bool(show) and not watched

@@ -29,9 +29,11 @@ def has_momentum(group: Group) -> bool:
 
 def write_momentum(group: Group, value: float) -> None:
     """Set a group's β₁, or else its momentum."""
-    if "betas" in group:
-        first, *others = group["betas"]
-        group["betas"] = (first.fill_(value) if isinstance(first, torch.Tensor) else value, *others)
+    if betas := group.get("betas"):
+        if type(betas[0]) is not float and isinstance(betas[0], torch.Tensor):
+            betas[0].fill_(value)
+        else:
+            group["betas"] = (value, *betas[1:])
     elif "momentum" in group:
         write(group, "momentum", value)
 
@@ -40,14 +42,14 @@ def record_bases(optimizer: Optimizer, key: str) -> None:
     """Note each group's own value of `key`, once, where it travels with the optimizer's state."""
     tensors_seen = set()
     for index, group in enumerate(optimizer.param_groups):
-        value: Any = group.get(key)
-        if value is None:
+        if group.get(key) is None:
             raise ValueError(
                 f"Group {index} of {type(optimizer).__name__} has no {key} to schedule: give the optimizer {key}=."
             )
+        value = group[key]
         group[f"initial_{key}"] = float(group.get(f"initial_{key}", value))
         if isinstance(value, torch.Tensor):  # Groups that inherit a default tensor share it.
-            if value is optimizer.defaults.get(key):
+            if id(value) == id(optimizer.defaults.get(key)):
                 optimizer.defaults[key] = value.clone()
             if id(value) in tensors_seen:
                 group[key] = value.clone()

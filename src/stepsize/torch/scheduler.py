@@ -85,6 +85,7 @@ class Scheduler(LRScheduler):
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._plateau, self._plateau_state = plateau, PlateauState()
         self._skipped, self._applied = 0, False
+        self._momentum_queue: list[float] = []
         self._objection: str | None = None
         self._orphaned_rate: float | None = None
         self._resumed = False
@@ -94,13 +95,24 @@ class Scheduler(LRScheduler):
 
     def step(self) -> None:  # type: ignore[override]
         """Count one finished update, and set the rates of the next."""
-        if self._queue:
-            self.last_epoch += 1
-            rate, top = self._queue.pop(), self._top
-            for group in self.optimizer.param_groups:
-                group["lr"] = group["initial_lr"] / top * rate
-        else:
+        if self._scaler:
+            applied, self._applied = self._applied, False
+            if not applied and not self._objection:
+                self._skipped += 1
+                return
+        if not self._queue:
             self._step_in_full()
+            return
+        self.last_epoch += 1
+        rate, top = self._queue.pop(), self._top
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = group["initial_lr"] / top * rate
+        if self._momentum_queue:
+            momentum = self._momentum_queue.pop()
+            for optimizer in self.optimizers:
+                for group in optimizer.param_groups:
+                    write_momentum(group, momentum)
 
     def observe(self, metric: SupportsFloat) -> None:
         """Take a validation metric, and cut the rates if it has stopped improving. Warm-up is left alone."""
@@ -180,10 +192,9 @@ class Scheduler(LRScheduler):
         self._momenta = [momenta[schedule] for schedule, _ in self._rates] if any(momenta.values()) else []
         self._top = max(self.base_lrs)
         self._is_plain = (
-            len(self.optimizers) == 1
-            and isinstance(self.schedule, Schedule)
+            isinstance(self.schedule, Schedule)
             and self._top > 0
-            and not (self._scaler or self._momenta or self._decays)
+            and not self._decays
             and all(isinstance(group["lr"], int | float) for group in groups)
         )
         self._apply()
@@ -213,16 +224,13 @@ class Scheduler(LRScheduler):
                 stacklevel=3,
             )
             self._orphaned_rate = None
-        if self._scaler:
-            applied, self._applied = self._applied, False
-            if not applied:
-                self._skipped += 1
-                return
         self.last_epoch += 1
         self._apply()
         if self._is_plain:  # Queue the rates to come, last first, for the short path in `step`.
             rates, multiplier = self._rates[0][0].ahead(self.last_epoch)[:0:-1], self._plateau_state.multiplier
             self._queue = rates if multiplier == 1 else [rate * multiplier for rate in rates]
+            if momentum := next(iter(self._momenta), None):
+                self._momentum_queue = momentum.ahead(self.last_epoch)[:0:-1]
 
     # Called by the optimizers' attachments
 
