@@ -107,6 +107,23 @@ def test_what_people_do_on_purpose_is_no_fault(rates):
     assert np.abs(result.schedule(STEPS) - rates).max() <= 0.02 * rates.max()
 
 
+@pytest.mark.parametrize("warmup", [3, 5, 20])
+def test_the_recipes_of_timm_and_ultralytics(warmup):
+    epochs = np.arange(110)
+    cosine = 1e-6 + 0.05 * (1 + np.cos(np.pi * np.minimum(epochs, 100) / 100))
+    timm = np.where(epochs < warmup, 1e-5 + 0.1 * epochs / warmup, cosine)
+    ultralytics = 0.01 * (1 - 0.99 * epochs / 110) * np.minimum((epochs + 0.99) / warmup, 1)
+    for rates in (timm, ultralytics):
+        result = audit(rates, steps=epochs, unit="epoch")
+        assert result.findings == ()
+        assert np.abs(result.schedule(epochs) - rates).max() <= 0.02 * rates.max()
+
+
+def test_a_spike_in_a_log_of_ten_epochs():
+    losses = np.array([1.2, 0.6, 0.45, 0.38, 0.33, 1.1, 0.4, 0.3, 0.26, 0.24])
+    assert kinds(audit(losses=losses, steps=np.arange(10), unit="epoch")) == [("spike", 5)]
+
+
 def test_a_warmup_repeated_on_resume_is_one_jump():
     result = audit(COSINE(np.where(STEPS < 1200, STEPS, STEPS - 1200)))
     assert kinds(result) == [("jump", 1200)]

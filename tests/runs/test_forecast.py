@@ -74,6 +74,11 @@ def test_the_band_widens_beyond_the_runs(fitted):
     assert np.all(np.diff(high - low) > 0)
 
 
+def test_the_band_of_a_lone_run_is_wide_enough_for_another_schedule():
+    low, high = ss.runs.fit([run(COSINE, noise=0.01)]).band(CONSTANT, 2000)
+    assert low < law(CONSTANT, [2000])[0] < high
+
+
 def test_one_number_of_steps_fills_in_the_total_and_the_runs_the_peak(fitted):
     assert fitted.predict("cosine(warmup=100)", 3000) == fitted.predict(COSINE.over(3000))
     assert isinstance(fitted.predict(COSINE), float)
@@ -125,7 +130,7 @@ OVERFIT = law(COSINE, STEPS) + np.maximum(STEPS - 1000, 0) * 5e-4
         ([run(CONSTANT), (COSINE, STEPS, OVERFIT)], "run 2 rises.*overfits"),
         ([logged(COSINE, validation={"val": Series("val", STEPS[::15], OVERFIT[::15])})], "overfits"),
         ([(COSINE, STEPS, np.where(STEPS < 1500, 2, np.nan))], "diverged"),
-        ([run(COSINE, steps=STEPS[::20])], "has 5 losses"),
+        ([run(COSINE, steps=STEPS[::20])], "only 5 of the 8"),
         ([(COSINE, STEPS, law(COSINE, STEPS) - 3)], "above zero"),
         ([(COSINE, STEPS, np.random.default_rng(0).normal(2, 0.1, len(STEPS)))], "does not describe"),
     ],

@@ -55,7 +55,7 @@ def run_trainer(folder, resume=None, stop_at=None, **settings):
 
     defaults = {"max_steps": 100, "learning_rate": 0.05, "warmup_steps": 10, "logging_steps": 2, "save_steps": 50}
     arguments = transformers.TrainingArguments(
-        folder, per_device_train_batch_size=32, report_to=[], disable_tqdm=True, use_cpu=True, **defaults | settings
+        folder, per_device_train_batch_size=32, disable_tqdm=True, use_cpu=True, **defaults | settings
     )
     data = [{"x": x, "labels": y} for x, y in zip(*regression(320), strict=True)]
     trainer = transformers.Trainer(Model(), arguments, train_dataset=data, callbacks=[Watch()])
@@ -305,6 +305,27 @@ def test_event_folders_hold_runs_splits_and_half_written_records(tmp_path):
     a, b = ss.runs.read_all(tmp_path)
     assert (a.name, a.loss.values.tolist(), a.validation["val/Loss"].values.tolist()) == ("a", [1] * 5, [2] * 5)
     assert (b.steps.tolist(), "half-written" in b.notes[0]) == ([0, 1, 2, 3], True)
+
+
+def test_the_event_tags_of_keras_count_epochs(tmp_path):
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(tmp_path / "train") as train, SummaryWriter(tmp_path / "validation") as validation:
+        for epoch in range(3):
+            train.add_scalar("epoch_learning_rate", 0.5, epoch, new_style=True)
+            train.add_scalar("epoch_loss", 1, epoch, new_style=True)
+            validation.add_scalar("epoch_loss", 2, epoch, new_style=True)
+            validation.add_scalar("evaluation_loss_vs_iterations", 2, 100 * epoch, new_style=True)
+    run = ss.runs.read(tmp_path)
+    assert (run.unit, run.last_step, run.rates.tolist()) == ("epoch", 2, [0.5] * 3)
+    assert (run.loss.name, list(run.validation)) == ("train/epoch_loss", ["validation/epoch_loss"])
+
+
+def test_the_events_of_a_trainer_agree_with_its_state(tmp_path):
+    run_trainer(tmp_path, report_to=["tensorboard"])
+    from_events, from_state = ss.runs.audit(tmp_path / "runs"), ss.runs.audit(tmp_path)
+    assert from_events.schedule == from_state.schedule
+    assert from_events.run.loss.values == pytest.approx(from_state.run.loss.values)
 
 
 def test_a_file_that_is_only_named_like_events_is_refused(tmp_path):

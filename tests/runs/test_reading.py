@@ -138,7 +138,7 @@ def test_wandb_runs_side_by_side(read):
     assert read(text, run="C").name == "c"
     with pytest.raises(ValueError, match="several runs: 'a - b', 'c'"):
         read(text)
-    with pytest.raises(ValueError, match="no run 'd'. The runs are 'a - b', 'c'"):
+    with pytest.raises(ValueError, match=r"no run 'd'\. The runs are 'a - b', 'c'"):
         read(text, run="d")
 
 
@@ -176,6 +176,11 @@ def test_columns_named_by_hand(read):
 def test_settings_beside_the_rate_are_not_groups(read):
     run = read("step,lr-Adam,lr-Adam-momentum,max_lr,lr_scheduler,loss_scale,loss\n0,0.1,0.9,1,cosine,65536,2\n")
     assert (list(run.groups), run.loss.name) == (["lr-Adam"], "loss")
+
+
+def test_lightning_groups_may_have_any_name(read):
+    run = read("step,lr-AdamW/base,lr-AdamW/no_decay,lr-AdamW/base-weight_decay\n0,0.1,0.2,0.5\n")
+    assert (list(run.groups), run.rates.tolist()) == (["lr-AdamW/base", "lr-AdamW/no_decay"], [0.2])
 
 
 def test_the_newest_checkpoint_of_a_folder(tmp_path):

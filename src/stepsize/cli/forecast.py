@@ -60,6 +60,9 @@ def forecast(
             for log in logs
             for one in runs.read_all(log, run=run, step=step, rate=rate, loss=loss, steps_per_epoch=steps_per_epoch)
         ]
+        for one in found:
+            for note in one.notes:
+                typer.echo(f"Note on {one.name}: {note}", err=True)
         try:
             law = runs.fit(_with_schedules(found, followed, steps_per_epoch) if followed else found, warmup=warmup)
             candidates = asked or [schedule.replace(warmup=law.warmup) for schedule in _USUAL]

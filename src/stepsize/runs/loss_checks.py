@@ -13,7 +13,7 @@ _LONGEST_MEMORY = 201
 _ONSET_ROWS = 3  # A spike can take a few rows to build, and these must not count as the noise before it.
 # A spike stands this many times higher than the largest recent move. One hard batch must clear more than a run of them.
 _ABOVE_NOISE, _ABOVE_NOISE_ALONE = 2.5, 6.0
-_ABOVE_USUAL_FACTOR = 4.5
+_ABOVE_LOG_NOISE = 5.0
 _SHARE_OF_FALL, _SHARE_OF_LEVEL = 0.1, 0.15
 _MOST_SPIKES = 3
 
@@ -66,6 +66,12 @@ def _memory(count: int, share: float) -> int:
     return int(np.clip(share * count, 3, _LONGEST_MEMORY)) | 1
 
 
+def _roughness(values: Floats, rows: int) -> Floats:
+    """Return the noise around each row, about one standard deviation, whatever the trend and a few outliers do."""
+    bends = np.pad(np.abs(np.diff(values, 2)), 1, "edge")
+    return np.asarray(ndimage.median_filter(bends, size=max(rows, 21), mode="mirror") / 1.65)
+
+
 def _blow_up(values: Floats, is_validation: bool) -> int | None:
     """Return the row from which the loss stays far above its best, if it does."""
     if len(values) < _FEWEST_ROWS:
@@ -74,9 +80,9 @@ def _blow_up(values: Floats, is_validation: bool) -> int | None:
     smooth = ndimage.median_filter(values, size=rows, mode="mirror")
     best = int(np.argmin(smooth))
     start, low, final = values[0], smooth[best], min(smooth[-1], np.median(values[-rows:]))
-    noise = np.median(np.abs(np.diff(values[max(best - 5 * rows, 0) : max(best + 2 * rows, 5 * rows)]))) if best else 0
+    noise = _roughness(values[: max(best + 2, _FEWEST_ROWS)], 5 * rows)[best] if best else 0
     # Overfitting can undo all of a validation loss's fall, so that takes more.
-    margin = max(0.5 * (start - low), 0.25 * abs(low), 4 * noise) if not is_validation else 3 * abs(start)
+    margin = max(0.5 * (start - low), 0.25 * abs(low), 5 * noise) if not is_validation else 3 * abs(start)
     if final - low <= margin or (best <= rows and final < 2 * np.median(values[:rows])):
         return None
     return best + int(np.flatnonzero(smooth[best:] - low <= margin / 2)[-1]) + 1
@@ -88,20 +94,22 @@ def _stands_out(values: Floats) -> tuple[Mask, Floats]:
     lag = min(_ONSET_ROWS, rows // 3)
     level = np.roll(_trailing(ndimage.median_filter, values, _memory(len(values), 0.02)), lag)
     moves = np.diff(values, prepend=values[0])
-    usual = ndimage.median_filter(np.abs(moves), size=max(rows, 21), mode="mirror")  # A few rows can be calm by luck.
-    noise = np.maximum(np.roll(_trailing(ndimage.maximum_filter, moves, max(rows, 5)), lag), 2 * usual)
+    largest_rise = np.roll(_trailing(ndimage.maximum_filter, moves, max(rows, 5)), lag)
+    noise = np.maximum(largest_rise, 2 * _roughness(values, rows))  # A few rows can be calm by luck.
     height = values - level
     lasting = np.minimum(height, np.append(height[1:], 0))
     stands_out = (height > _ABOVE_NOISE_ALONE * noise) | (lasting > _ABOVE_NOISE * noise)
-    stands_out[: _FEWEST_ROWS + lag] = False
+    stands_out[: _ONSET_ROWS + lag] = False
     if values.min() > 0:  # The loss of an easy task is tiny on most batches and a hundred times that on a few.
-        usual_factor = ndimage.median_filter(np.abs(np.diff(np.log(values), prepend=0)), max(rows, 21), mode="mirror")
-        stands_out &= np.log(values / level) > _ABOVE_USUAL_FACTOR * usual_factor
+        stands_out &= np.log(values / level) > _ABOVE_LOG_NOISE * _roughness(np.log(values), rows)
+    # Ten epochs are too few to measure noise in. But a loss that has only ever fallen does not leap by chance.
+    first_rise = int(np.argmax(moves > 0))
+    stands_out[first_rise] |= first_rise > _ONSET_ROWS and values[first_rise] > 2.5 * abs(level[first_rise])
     return stands_out, level
 
 
 def _spikes(run: Run, steps: Ints, values: Floats, planned_rises: Ints) -> Iterator[Finding]:
-    if len(values) < _FEWEST_ROWS + _ONSET_ROWS:
+    if len(values) < _FEWEST_ROWS:
         return
     is_spike, level = _stands_out(values)
     fall = np.median(values[:3]) - level.min()

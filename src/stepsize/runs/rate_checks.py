@@ -16,6 +16,7 @@ from stepsize.runs.run import Run
 
 _ZERO = 5e-5  # Of the peak: below four cuts by ten, which some recipes make on purpose.
 _LONG_STRETCH = 0.05  # Of the run.
+_LONG_REST = 0.15  # The same for a tiny floor, at which timm rests for ten epochs.
 _LEFT_OF_DECAY = 0.1  # Of the peak.
 _HIGHEST_LINEAR_FLOOR = 0.25  # A line that stops early looks just like one with a floor. Floors are rarely higher.
 _USUAL_MULTIPLES = (2, 3, 4, 8, 16, 32, 64)  # Of processes, or of micro-batches in an update.
@@ -81,7 +82,9 @@ class RateChecks:
             outline = set(trace.treads[trace[trace.treads].jumps]) if len(rises) > 1 else set(rises)
             jumps = [row for row in rises if row in outline]
         else:
-            jumps = [row for row in trace.jumps if not self._is_cut(row) and row != trace.crest]
+            # A warm-up need not meet the decay exactly: in timm, it does not.
+            joints = (trace.crest, trace.crest + 1) if trace.crest else ()
+            jumps = [row for row in trace.jumps if not self._is_cut(row) and row not in joints]
         restarts = [row for row in jumps if trace.rates[row - 1] < 0.25 * trace.rates[row]]
         return [] if len(restarts) == len(jumps) > 1 else jumps
 
@@ -218,7 +221,8 @@ class RateChecks:
         trace = self.trace
         edges = np.flatnonzero(np.diff(trace.rates <= _ZERO * trace.peak, prepend=False, append=False))
         firsts, lasts = trace.steps[edges[::2]], trace.steps[edges[1::2] - 1]
-        if not len(firsts) or np.max(lasts - firsts) < max(_LONG_STRETCH * self._length, 1):
+        long = _LONG_STRETCH if trace.rates[-1] == 0 or trace.rates[-1] > _ZERO * trace.peak else _LONG_REST
+        if not len(firsts) or np.max(lasts - firsts) < max(long * self._length, 1):
             return None
         longest = np.argmax(lasts - firsts)
         is_tail_of_decay = self._total is not None and lasts[longest] - self._total < _LONG_STRETCH * self._length

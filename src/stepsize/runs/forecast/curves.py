@@ -161,8 +161,8 @@ def _settled(curve: Curve, early: float) -> Curve:
     steps, losses = curve.steps[kept], curve.losses[kept]
     if len(steps) < _FEWEST_LOSSES:
         raise UnsupportedForecastError(
-            f"{curve.name} has {len(steps)} losses after its warm-up and first tenth, and a fit needs "
-            f"{_FEWEST_LOSSES}: log the loss more often."
+            f"{curve.name} has only {len(steps)} of the {_FEWEST_LOSSES} losses that a fit needs after the warm-up "
+            "and the first tenth: log the loss more often, or train for longer."
         )
     if len(steps) > _MOST_POINTS:
         firsts = np.linspace(0, len(steps), _MOST_POINTS, endpoint=False).astype(np.int64)

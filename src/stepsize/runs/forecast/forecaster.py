@@ -21,6 +21,7 @@ _NINETY_PERCENT = 1.645
 # What the law itself gets wrong, as shares of the gain from decay and of the gain beyond the fitted runs.
 _DECAY_DOUBT, _EXTRAPOLATION_DOUBT = 0.07, 0.15
 _NEW_RUN_SCATTER = 1.5  # The law has not bent to a new run's noise, as it has to that of the fitted ones.
+_LONE_RUN_DOUBT = 3.0  # With nothing to compare it to, the gain from a decay is hard to tell from that of time.
 _FURTHEST = 20
 _DEEP_DECAY = 0.6  # Runs that fell to this share of the peak show what any decay does.
 _WORST_MISFIT = 0.25  # Of the fall in loss.
@@ -185,7 +186,8 @@ class Forecaster:
         from_decay = b * (1 - slopes[:, PARAMETERS.index("B")])  # What is gained over staying at the peak.
         noise = _NEW_RUN_SCATTER * self._estimate.scatter * losses
         doubts = _DECAY_DOUBT * from_decay, _EXTRAPOLATION_DOUBT * unseen, noise
-        return losses, np.column_stack([slopes @ self._estimate.spread, *doubts])
+        spread = self._estimate.spread * (_LONE_RUN_DOUBT if len(self._curves) == 1 else 1)
+        return losses, np.column_stack([slopes @ spread, *doubts])
 
     def _supported_shares(self, schedule: Schedule, total: int) -> Floats:
         """Return each update's rate as a share of the peak, unless the runs say nothing about such rates."""

@@ -13,6 +13,7 @@ ROW = "row"
 """Given as the step column, this counts the rows."""
 
 _LAST_STEP = 10**12
+_MOST_RESUMES = 1_000
 _MOST_STEPS_BACK = 0.2  # With more, the rows were sorted by something else, not restarted.
 
 
@@ -70,7 +71,7 @@ class Clock:
         repeats = np.diff(steps) == 0
         back = np.flatnonzero((np.diff(steps) < 0) | (repeats & (repeats.mean() < 0.05 if len(repeats) else False))) + 1
         resumes = []
-        for at in np.union1d(back, np.searchsorted(rows, reopened)).tolist():
+        for at in np.union1d(back, np.searchsorted(rows, reopened))[-_MOST_RESUMES:].tolist():
             if 0 < at < len(steps) and stands[at]:
                 first_try = at - 1 - np.flatnonzero(steps[at - 1 :: -1][:100_000] == steps[at])[:1]
                 replayed = len(first_try) > 0 and np.allclose(logged[first_try], logged[at], rtol=1e-3, atol=0)

@@ -22,8 +22,9 @@ NAMES: dict[Role, tuple[str, ...]] = {
     ),
     "epoch": (rf"({_TRAIN} |trainer )?epochs?",),
     "rate": (
-        rf"({_TRAIN} |epoch )?{_LR}",  # transformers, Keras, timm
-        rf"(?!.*\b{_NOT_A_RATE}\b)(.+ )?{_LR}s?\d*( .+)?",  # Groups: Lightning's lr-Adam/pg1, Ultralytics' lr/pg0.
+        rf"({_TRAIN} )?(epoch )?{_LR}",  # transformers, Keras, timm
+        # Parameter groups. Lightning's have any name after the optimizer's, such as lr-AdamW/no_decay.
+        rf"lr \w*(ada|sgd|rms|lion|muon)(?!.*(momentum|weight decay)$).*|(?!.*\b{_NOT_A_RATE}\b)(.+ )?{_LR}s?\d*( .+)?",
     ),
     "loss": (
         rf"({_TRAIN} )?loss step|batch loss",  # Lightning's value for one step beats its mean over the epoch.

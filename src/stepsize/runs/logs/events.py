@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 
 from stepsize.extras import needs
+from stepsize.runs.logs import columns
 from stepsize.runs.logs.table import Table, plain_name
 
 with needs("logs"):
@@ -52,17 +53,19 @@ def _table(files: list[tuple[Path, str]]) -> Table:
                 table.reopened.append(row)
             steps.append(step)
             cells[prefix + tag][row] = value
-    # Keras counts epochs for these tags, and updates for the rest.
-    by_epoch = {tag: column for tag, column in cells.items() if re.search(r"(^|/)epoch_(loss|learning_rate)$", tag)}
-    counts_epochs = any(tag.endswith("learning_rate") or tag.startswith("train/") for tag in by_epoch) and not any(
-        re.search(r"\blr\b|(?<!epoch_)learning_rate", tag) for tag in cells
-    )
-    if cells:
-        table.columns = {
-            plain_name(tag): pd.Series(column) for tag, column in (by_epoch if counts_epochs else cells).items()
-        }
-        table.columns["epoch" if counts_epochs else "global_step"] = pd.Series(steps)
+    tags, clock = _on_one_clock(list(cells))
+    if tags:
+        table.columns = {plain_name(tag): pd.Series(cells[tag]) for tag in tags} | {clock: pd.Series(steps)}
     return table
+
+
+def _on_one_clock(tags: list[str]) -> tuple[list[str], str]:
+    """Return the tags to keep, and what their steps count. Keras counts epochs for some tags and updates for others."""
+    by_epoch = [tag for tag in tags if tag.rpartition("/")[2].startswith("epoch_")]
+    rates = columns.matches("rate", tags)
+    if by_epoch and (rates[0] in by_epoch if rates else columns.matches("loss", by_epoch)):
+        return by_epoch, "epoch"
+    return [tag for tag in tags if not columns.matches("step", [tag])], "step"
 
 
 def _scalars(file: Path, table: Table) -> Iterator[tuple[int, str, float]]:

@@ -57,7 +57,9 @@ def _lines(text: str, whole_error: json.JSONDecodeError, table: Table) -> list[A
             "If it was cut short while being saved, use an earlier checkpoint's."
         )
     if broken:
-        table.notes.append(f"Half-written lines were skipped: {len(broken):,}, the first at line {broken[0]:,}.")
+        table.notes.append(
+            f"Lines that are not whole JSON were skipped: {len(broken):,}, the first at line {broken[0]:,}."
+        )
     return records
 
 
