@@ -71,7 +71,19 @@ def batches_of(inputs=None, sizes=(16,)):
     return [((inputs or features(4))(n), torch.randint(3, (n,))) for n in sizes]
 
 
+def convolutions():
+    model = nn.Sequential(
+        *(nn.Conv1d(1, 2, 2, padding=1), nn.Tanh()),
+        *(nn.Conv1d(2, 4, 2, stride=2, groups=2, bias=False), nn.Tanh()),
+        *(nn.Conv1d(4, 2, 2, dilation=2), nn.Tanh()),
+        *(nn.Conv1d(2, 1, 3, padding="same", padding_mode="circular"), nn.Flatten()),
+    )
+    model[4].weight.requires_grad_(False)
+    return model
+
+
 MODELS = {
+    "convolutions": (convolutions, features(1, 10)),
     "dense": (small, features(4)),
     "batch norm": (
         lambda: nn.Sequential(nn.Conv2d(1, 2, 2), nn.BatchNorm2d(2), nn.ReLU(), nn.Flatten(), nn.Linear(8, 3)),

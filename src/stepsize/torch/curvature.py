@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stepsize.schedules import arguments
-from stepsize.torch.hessian import Hessian, twice_differentiable
+from stepsize.torch.hessian import Hessian
+from stepsize.torch.kernels import twice_differentiable
 from stepsize.torch.lanczos import Eigenvalue, largest_eigenvalue
 from stepsize.torch.loop import Loss
 from stepsize.torch.objective import Objective, measuring

@@ -1,12 +1,11 @@
 """Products with the Hessian of a mean loss, holding one batch's graph at a time."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch import Tensor
 
 from stepsize.torch.objective import Objective, samples_in
 
@@ -17,22 +16,13 @@ _ADVICE = (
 
 
 @contextmanager
-def twice_differentiable(model: nn.Module) -> Iterator[None]:
-    """Avoid the fused and sparse kernels, whose backward pass has no derivative of its own."""
-    sparse = [module for module in model.modules() if isinstance(module, nn.Embedding) and module.sparse]
-    is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
+def _with_advice() -> Iterator[None]:
     try:
-        for module in sparse:
-            module.sparse = False
-        with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False) if is_recurrent else nullcontext():
-            yield
+        yield
     except RuntimeError as error:
         if any(words in str(error) for words in ("not implemented", "double backward", "checkpoint")):
             error.add_note(_ADVICE)
         raise
-    finally:
-        for module in sparse:
-            module.sparse = True
 
 
 class Hessian:
@@ -59,6 +49,7 @@ class Hessian:
         """Multiply a flat vector."""
         return self._mean(self._objective.split(vector))
 
+    @_with_advice()
     def _mean(self, direction: list[Tensor] | None) -> Tensor:
         first, *others = self._order
         total = self._term(first, direction)

@@ -130,7 +130,12 @@ def measuring(
     elif not isinstance(batches, list | tuple):
         count = usual_count
     model = unwrapped(model)
-    with torch.inference_mode(False), torch.enable_grad(), _eager(), untouched(model, *loaders(batches)) as snapshot:
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        _eager(),
+        untouched(model, loss, *loaders(batches)) as snapshot,
+    ):
         snapshot.seed(seed)
         if not (fixed := list(islice(batches, count))):
             raise ValueError("batches is empty: if it is an iterator that was used up, make a new one.")
