@@ -71,6 +71,12 @@ def test_a_warmup_that_is_over_before_the_first_row():
         assert audit(schedule(steps), steps=steps).schedule == schedule
 
 
+def test_a_line_down_to_where_its_warmup_began_is_no_unfinished_cycle():
+    steps = np.arange(249, 10_000, 250)
+    result = audit(ss.linear(0.00137, warmup=500, warmup_from="10%", floor="10%").over(10_000)(steps), steps=steps)
+    assert (type(result.schedule), result.findings) == (ss.linear, ())
+
+
 def test_an_unusual_shape_becomes_lines():
     rates = np.interp(STEPS, [0, 200, 700, 1200, 1990], [0, 1, 0.4, 0.35, 0.01])
     result = audit(rates)
