@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepsize.torch.objective import Objective, samples_in
+from stepsize.torch.batches import samples_in
+from stepsize.torch.objective import Objective
 
 _ADVICE = (
     "Sharpness needs second derivatives: measure with a plain PyTorch version of that operation "

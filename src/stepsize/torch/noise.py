@@ -12,8 +12,9 @@ from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from stepsize.schedules import arguments
+from stepsize.torch.batches import samples_in
 from stepsize.torch.loop import Loss
-from stepsize.torch.objective import Objective, dot, measuring, samples_in
+from stepsize.torch.objective import Objective, dot, measuring
 
 _Floats: TypeAlias = NDArray[np.float64]
 _USUAL_BATCHES = 64

@@ -25,24 +25,6 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model if inner is None else unwrapped(inner)
 
 
-def samples_in(batch: Any) -> int | None:
-    """Return the first dimension of a batch's tensors, or None unless they agree on it."""
-    lengths = set(_first_dimensions(batch))
-    return lengths.pop() if len(lengths) == 1 else None
-
-
-def _first_dimensions(item: Any) -> Iterator[int]:
-    if hasattr(item, "shape"):
-        yield from item.shape[:1]
-    elif isinstance(item, Mapping):
-        yield from _first_dimensions(list(item.values()))
-    elif isinstance(item, list | tuple):
-        for part in item:
-            yield from _first_dimensions(part)
-    elif hasattr(item, "__dataclass_fields__"):
-        yield from _first_dimensions([getattr(item, name) for name in item.__dataclass_fields__])
-
-
 class Objective:
     """Gives the gradient on each batch, and the same one every time: dropout masks and buffers are replayed."""
 
