@@ -125,7 +125,7 @@ def _decays(trace: Trace, start: dict[str, float]) -> Iterator[Template]:
         cycle = curved | {"warmup_from": rates[0]}
         yield Template(ss.one_cycle, cycle)
         past_start = trace.crest + int(np.argmax(rates[trace.crest :] <= rates[0]))
-        if trace.crest < past_start < bottom and rates[bottom] < rates[0] / 4:
+        if trace.crest < past_start < bottom and left < 0.02:  # The third phase must be seen to end near zero.
             legs = cycle | {"total": trace.end + 1.0, "annihilate": trace.end - steps[past_start]}
             yield from (Template(partial(ss.one_cycle, up=shape, down=shape), legs) for shape in ("cosine", "linear"))
 
