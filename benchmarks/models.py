@@ -89,14 +89,14 @@ class TextGRU(nn.Module):
 
 
 class RowRNN(nn.Module):
-    def __init__(self):
+    def __init__(self, cell=nn.RNN):
         super().__init__()
-        self.recur = nn.RNN(14, 64, batch_first=True)
+        self.recur = cell(14, 64, batch_first=True)
         self.out = nn.Linear(64, 10)
 
     def forward(self, x):
-        _, last = self.recur(x[:, 0])
-        return self.out(last[0])
+        hidden, _ = self.recur(x[:, 0])
+        return self.out(hidden[:, -1])
 
 
 class EncoderTop(nn.Module):

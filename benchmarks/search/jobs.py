@@ -98,15 +98,23 @@ DESIGN = {
     "postnorm-adam": Job(data.text, partial(models.text_transformer, False, 3), optim.Adam, 500, 16),
     "finetune-sgd": Job(partial(clothes, first=20_000, count=6_000), _fine_tuned_dense, optim.SGD, 1500, 32),
     "long-adamw": Job(partial(clothes, 7), partial(dense, 49, 48, 10), partial(optim.AdamW, fused=True), 16_000, 32),
-}
-HELD_OUT = {
-    "minilm-adamw": Job(data.topics, models.EncoderTop, partial(optim.AdamW, fused=True), 300, 8),
     "conv-sgd": Job(clothes, models.plain_convolutions, optim.SGD, 1500, 32),
     "resnet-nesterov": Job(clothes, models.residual_convolutions, nesterov, 1000, 32),
     "rnn-rmsprop": Job(clothes, models.RowRNN, optim.RMSprop, 1200, 32),
     "vit-adamw": Job(clothes, models.row_transformer, partial(optim.AdamW, weight_decay=0.05), 600, 32),
     "digits-overfit-adamw": Job(partial(data.digits, 150), partial(dense, 64, 128, 128, 10), optim.AdamW, 1000, 30),
     "diabetes-adam": Job(data.diabetes, partial(dense, 10, 32, 32, 1), optim.Adam, 1500, 32, F.mse_loss),
+}
+HELD_OUT = {
+    "deep-sgd": Job(clothes, partial(dense, 196, 64, 64, 64, 64, 10, activation=nn.SiLU), optim.SGD, 2000, 32),
+    "batchnorm-rmsprop": Job(clothes, partial(dense, 196, 96, 48, 10, norm=nn.BatchNorm1d), optim.RMSprop, 1500, 64),
+    "lstm-adamw": Job(clothes, partial(models.RowRNN, nn.LSTM), optim.AdamW, 900, 32),
+    "transformer-sgd": Job(data.text, partial(models.text_transformer, depth=1), momentum, 1000, 16),
+    "unscaled-muon": Job(data.lower_halves, partial(dense, 98, 64, 98, bias=False), optim.Muon, 900, 64, F.mse_loss),
+    "conv-overfit-adam": Job(
+        partial(clothes, first=40_000, count=800), models.plain_convolutions, optim.Adam, 1200, 32
+    ),
+    "minilm-adamw": Job(data.topics, models.EncoderTop, partial(optim.AdamW, fused=True), 300, 8),
     "long-layernorm-sgd": Job(partial(clothes, 7), partial(dense, 49, 48, 10, norm=nn.LayerNorm), momentum, 16_000, 16),
 }
 

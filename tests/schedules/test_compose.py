@@ -43,6 +43,7 @@ def test_extending_keeps_the_past_never_jumps_and_ends_at_the_end_value(text, at
     assert rates[at:].max() > 0.1
     assert rates[-1] == pytest.approx(old(100))
     assert ss.parse(str(new)) == new
+    assert repr(new) == f'ss.parse("{new}")'
 
 
 def test_extending_wsd_before_its_cooldown_moves_the_cooldown():

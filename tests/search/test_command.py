@@ -124,6 +124,7 @@ def test_a_command_that_cannot_be_tuned_is_refused(arguments, message):
         ("log.txt", "10%| val_loss=1\r100%| \x1b[32mVal_Loss\x1b[0m = 2.5e-1, lr=1\r\n"),
         ("log.txt", "{'val_loss': '0.25', 'epoch': 3}"),
         ("log.txt", "│   val_loss   │   0.25   │"),
+        ("log.txt", "val_loss: 0.25 (best val_loss: 0.2)"),
         ("log.txt", "val_loss tensor(0.2500)"),
         ("r.json", '\ufeff{\n "val_loss":\t0.25,"step":5}'),
         ("r.csv", "My run\n\nepoch,Val_Loss\n1,0.5\n2,0.25\n3,\n\n"),
@@ -137,7 +138,7 @@ def test_the_last_value_of_the_metric_is_read(tmp_path, name, content):
 
 def test_unclear_output_is_explained(tmp_path):
     log = tmp_path / "log.txt"
-    log.write_text("val_loss=nan\n0.5\n")
+    log.write_text('val_loss=1\n{"val_loss": null}\n0.5\n')
     assert math.isnan(read_metric(log, "val_loss"))
     assert read_metric(log, None) == 0.5
     for content, message in [("valid_loss 1", "did you mean 'valid_loss'"), ("val_loss 0,25", "ambiguous")]:

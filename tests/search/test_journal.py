@@ -1,3 +1,4 @@
+import argparse
 import json
 import random
 import resource
@@ -128,6 +129,35 @@ def test_an_edit_is_noticed_but_comments_and_the_budget_are_not(script):
     assert "helper.py changed" in run(script).stderr
     script.write_text(SCRIPT.replace("budget=8", "budget=8, same_job=True"))
     assert run(script).stdout.startswith("peak")
+
+
+def test_a_setting_is_watched_although_trials_write_beside_it(journal):
+    class Config:
+        best = 3e-3
+
+    options = argparse.Namespace(lr=None, scale=1)
+
+    def train(trial):
+        options.lr = trial.peak
+        return valley(Config.best * options.scale)(trial)
+
+    first = ss.tune(train, 2000, journal=journal)
+    assert ss.tune(train, 2000, budget=1, journal=journal).trials == first.trials
+    for holder, name, message in [(options, "scale", r"options\.scale"), (Config, "best", r"Config\.best")]:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(holder, name, 0.5)
+            with pytest.raises(ss.JournalError, match=message):
+                ss.tune(train, 2000, journal=journal)
+
+
+def test_a_config_in_a_folder_that_the_script_names_is_watched(script):
+    script.write_text('FOLDER = "conf"\n' + SCRIPT)
+    (config := script.parent / "conf" / "model" / "small.yaml").parent.mkdir(parents=True)
+    config.write_text("width: 1")
+    run(script)
+    assert "Reusing" in run(script).stderr
+    config.write_text("width: 2")
+    assert "small.yaml changed" in run(script).stderr
 
 
 def test_a_journal_in_use_is_refused(journal):

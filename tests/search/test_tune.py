@@ -1,5 +1,6 @@
 import json
 import math
+import sys
 import time
 
 import numpy as np
@@ -59,6 +60,23 @@ def test_it_stays_clear_of_the_edge():
     assert 0.002 < result.peak < 0.008
 
 
+def test_a_network_that_dies_marks_the_edge_like_one_that_diverges():
+    def train(trial):
+        return 2.3 if trial.peak > 0.6 else 2.3 / (1 + (trial.peak * trial.steps) ** 0.5)
+
+    assert 0.1 < ss.tune(train, 2000).peak < 0.5
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("start", [None, 1e-6])
+def test_noise_in_the_scouting_runs_does_not_strand_the_search(seed, start):
+    def accuracy(trial):
+        learnt = max(1 - 60 / trial.steps, 0) * math.exp(-(math.log2(trial.peak / 3e-3) ** 2) / 20)
+        return 0.5 + 0.4 * learnt + 0.01 * np.random.default_rng([seed, trial.number]).normal()
+
+    assert octaves_off(ss.tune(accuracy, 2000, maximize=True, start=start), 3e-3) < 3
+
+
 @pytest.mark.parametrize(("scale", "shift"), [(1, -100), (1e-6, 0), (1e4, 3e5), (-1, 0)])
 def test_shifting_or_scaling_the_scores_changes_nothing(scale, shift):
     plain = ss.tune(least_squares, 1000)
@@ -96,6 +114,11 @@ def test_a_metric_that_short_runs_cannot_move_is_still_tuned():
         (lambda trial: trial.peak * math.inf, "every trial diverged"),
         (lambda trial: 0 * trial.peak + 1 / trial.steps, "the same at every peak"),
         (lambda trial: trial.peak, "maximize=True"),
+        (lambda trial: round(math.exp(-(math.log2(trial.peak / 0.01) ** 2) / 20), 2), "maximize=True"),
+        (
+            lambda trial: valley()(trial) if trial.steps < 100 else trial.peak * math.nan,
+            "although shorter ones did not",
+        ),
         (lambda trial: np.random.default_rng(hash((trial.peak, trial.steps)) % 2**32).normal(), "at random"),
     ],
 )
@@ -155,7 +178,7 @@ def test_a_time_limit_shortens_the_trials(monkeypatch):
         clock[0] += trial.steps
         return valley()(trial)
 
-    result = ss.tune(one_second_an_update, 2000, time_limit=1200)
+    result = ss.tune(one_second_an_update, 2000, budget=30, time_limit=1200)
     assert 900 < clock[0] <= 1200
     assert octaves_off(result, 3e-3) < 1.5
 
@@ -200,6 +223,8 @@ def test_an_error_that_nan_causes_is_divergence_and_any_other_is_raised():
     assert {trial.diverged for trial in ss.tune(train, 2000).trials if trial.peak > 0.1} == {True}
     with pytest.raises(KeyError):
         ss.tune(lambda trial: {}["missing"], 2000)
+    with pytest.raises(OverflowError):
+        ss.tune(lambda trial: math.exp(1000 + trial.peak), 2000)
 
 
 def reporting(count):
@@ -217,6 +242,7 @@ def reporting(count):
         (lambda trial: 1.0, ss.TrialNotObeyedError, "never read"),
         (reporting(lambda steps: steps // 2), ss.TrialNotObeyedError, "15 losses were reported"),
         (reporting(lambda steps: 10**9), ss.TrialNotObeyedError, "More than 31"),
+        (lambda trial: sys.exit(), ss.TrialNotObeyedError, "sys.exit"),
         (lambda trial: None, TypeError, "returned nothing"),
         (lambda trial: (1, 2), TypeError, "one number"),
     ],

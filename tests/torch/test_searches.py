@@ -110,6 +110,26 @@ def test_an_epoch_is_the_same_with_and_without_a_range_test_first():
     assert epoch(True) == epoch(False)
 
 
+def test_a_module_in_the_loss_and_an_epoch_in_progress_are_left_alone():
+    (model, optimizer), head = build(), nn.BatchNorm1d(10)
+    batches = loader(num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+    next(epoch := iter(batches))
+    ss.torch.range_test(model, optimizer, lambda model, batch: loss(nn.Sequential(model, head), batch), batches)
+    assert (head.weight.grad, head.num_batches_tracked) == (None, 0)
+    assert len([*epoch]) == 19
+
+
+def test_several_optimizers_and_a_loss_that_rejects_nan():
+    def likelihood(model, batch):
+        return -torch.distributions.Categorical(logits=model(batch[0]).exp()).log_prob(batch[1]).mean()
+
+    model, _ = build()
+    optimizers = [torch.optim.SGD(model[0].parameters(), 1), torch.optim.Adam(model[2].parameters(), 0.1)]
+    result = ss.torch.tune(model, optimizers, likelihood, loader(), VALID, steps=200)
+    assert max(result.trials, key=lambda trial: trial.peak).diverged
+    assert min(trial.score or math.inf for trial in result.trials) < 1
+
+
 def test_the_suggestion_does_not_follow_noise():
     grid = {2.0**o: train(*build(), loader(), ss.cosine(2.0**o, warmup="5%").over(600), 600) for o in range(-8, -1)}
     suggestions = [ss.torch.range_test(*build(seed), loss, loader(), seed=seed).suggestion for seed in range(5)]
@@ -143,6 +163,7 @@ def test_range_test_takes_dictionaries_and_an_offset_and_keeps_group_ratios():
         ({"valid_batches": iter(VALID)}, "only once"),
         ({"valid_batches": []}, "no validation batches"),
         ({"valid_batches": None}, "nothing to score"),
+        ({"metric": "accuracy"}, "pass score="),
         ({"steps": 5}, "Too few"),
         ({"epochs": 3}, "either epochs= or steps="),
         ({"steps": None, "epochs": 3, "train_batches": itertools.cycle(VALID)}, "pass steps="),
@@ -179,6 +200,8 @@ def test_a_journal_resumes_on_rebuilt_objects_but_not_on_other_ones(tmp_path):
     for middle, options in [((nn.Tanh(),), {}), ((), {"clip": 1.0})]:
         with pytest.raises(ss.JournalError, match="another job"):
             search(*middle, **options)
+    with pytest.raises(ss.JournalError, match="model"):
+        ss.torch.tune(*build(1), loss, loader(), VALID, steps=100, journal=tmp_path / "j")
 
 
 @pytest.mark.parametrize("source", ["loader", "own generator", "iterator"])

@@ -1,13 +1,12 @@
 """The `stepsize` command. Each command imports what it needs when it runs, so all start quickly."""
 
 import sys
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 import stepsize
+from stepsize.cli import forecast, inspect, range_test, report, show, tune
 
 app = typer.Typer(
     help="Find the learning rate and schedule for a training job.",
@@ -18,9 +17,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for name in ("tune", "range_test", "report", "show", "inspect", "forecast"):
-    if find_spec(f"stepsize.cli.{name}"):
-        app.command()(getattr(import_module(f"stepsize.cli.{name}"), name))
+for command in (tune.tune, range_test.range_test, report.report, show.show, inspect.inspect, forecast.forecast):
+    app.command()(command)
 
 
 def _print_version(asked: bool) -> None:

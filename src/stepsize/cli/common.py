@@ -1,6 +1,7 @@
 """Options, exit codes and output that mean the same in every command."""
 
 import json
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -63,7 +64,7 @@ def check_output(path: Path | None, suffixes: Collection[str], force: bool) -> N
 
 def read_schedule(text: str) -> ss.Schedule:
     """Read a schedule from its text form, or from the file that `text` names."""
-    return ss.load(text) if text.lower().endswith((".json", ".toml", ".yaml", ".yml")) else ss.parse(text)
+    return ss.load(text) if re.search(r"\.[a-z]+$", text, re.IGNORECASE) else ss.parse(text)
 
 
 def print_json(data: Any) -> None:

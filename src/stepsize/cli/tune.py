@@ -80,6 +80,8 @@ def tune(
     common.check_output(output, SYNTAXES, force)
     common.check_output(report, [".html"], force)
     common.check_output(plot, common.PICTURES, force)
+    if journal and journal.resolve() in [path.resolve() for path in (output, report, plot) if path]:
+        common.fail(f"{journal} is the journal: give the output another name.")
     if steps is None:
         common.fail("Give the length of the full run with --steps N.")
     if ray is None and (cpus, gpus) != (1, 0):
@@ -113,7 +115,10 @@ def tune(
         executor = None if ray is None else stack.enter_context(ss.RayExecutor(ray or None, cpus=cpus, gpus=gpus))
         settings |= {"time_limit": time_limit, "journal": journal, "same_job": same_job, "retries": retries}
         result = ss.tune(train, total, budget, seed, workers=workers, executor=executor, progress=True, **settings)
-    _finish(result, command, output or (journal and journal.with_suffix(".schedule.json")), [report, plot], as_json)
+    # A command that takes only the peak follows a shape of its own, which a schedule file would misstate.
+    if journal and not output and (not command or "schedule" in command.placeholders):
+        output = Path(f"{journal}.schedule.json")
+    _finish(result, command, output if result.schedule else None, [report, plot], as_json)
     if result.interrupted and time_limit is None:
         raise typer.Exit(common.Exit.INTERRUPTED)
     if not result.conclusive:
@@ -124,8 +129,8 @@ def _default_journal(
     target: list[str], steps: int, budget: float, settings: dict[str, Any], train: Any, same_job: bool
 ) -> Path:
     """Return the newest journal that this job wrote, or else a new one: an edited job starts afresh."""
-    from stepsize.search.fingerprint import digest
     from stepsize.search.journal import JournalMismatchError
+    from stepsize.search.sources import digest
 
     script = next((word for word in target if re.search(r"\.\w+(:\w+)?$", word) and "{" not in word), target[0])
     stem = f"{re.sub(r'[^A-Za-z0-9_]+', '-', Path(script).stem)[:40]}-{digest([target, steps, settings])[:6]}"
@@ -149,9 +154,6 @@ def _finish(
     line = None
     if command and schedule:
         line = shlex.join(command.filled(ss.Trial(schedule, result.settings.seed), "OUTPUT_FOLDER"))
-    # A command that takes only the peak follows a shape of its own, which the file would misstate.
-    if not schedule or (command and "schedule" not in command.placeholders and output and output.is_relative_to(_HOME)):
-        output = None
     print_result(result, as_json, line, output)
     with common.input_errors():
         running.save_all(result, output, *pictures)

@@ -9,7 +9,7 @@ import jinja2
 from markupsafe import Markup
 from matplotlib.axes import Axes
 
-from stepsize.report.sweep import draw_sweep
+from stepsize.report.ranging import draw_range_test
 from stepsize.report.tuning import by_length, draw_curves, draw_valleys
 from stepsize.schedules import parse, picture
 
@@ -46,6 +46,6 @@ def save_tuning(result: Mapping[str, Any], path: Path) -> None:
     _save(path, partial(draw_valleys, result), "tuning.html", parts)
 
 
-def save_sweep(result: Mapping[str, Any], path: Path) -> None:
+def save_range_test(result: Mapping[str, Any], path: Path) -> None:
     """Write the report or the plot of a range test."""
-    _save(path, partial(draw_sweep, result), "sweep.html", lambda: {"result": result})
+    _save(path, partial(draw_range_test, result), "ranging.html", lambda: {"result": result})

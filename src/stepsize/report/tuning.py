@@ -1,4 +1,4 @@
-"""Plots of a search, from `TuneResult.to_dict()`."""
+"""Plots of a search, from `TuneResult.to_dict()`, and of a horizon sweep."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -74,3 +74,11 @@ def draw_curves(trials: Sequence[Mapping[str, Any]], ax: Axes) -> None:
     tidy(ax, "update", "training loss")
     ax.set_title(f"{trials[0]['steps']:,} updates", fontsize="medium")
     ax.legend(title="peak", fontsize="x-small", title_fontsize="x-small", ncols=1 + (len(trials) > 5))
+
+
+def draw_horizons(scores: Mapping[int, float], ax: Axes | None = None) -> Axes:
+    """Draw final scores by length."""
+    ax = ax or new_axes()
+    ax.plot(list(scores), list(scores.values()), "o-", color=ACCENT)
+    tidy(ax, "length of the run, in updates", "final score")
+    return ax

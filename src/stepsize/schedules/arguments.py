@@ -97,7 +97,9 @@ def each(check: Check) -> Check:
     """Make the check for a list whose items all pass `check`."""
 
     def check_all(name: str, values: Any) -> tuple[Any, ...]:
-        if isinstance(values, str | bytes | Mapping) or not (hasattr(values, "__len__") and getattr(values, "shape", None) != ()):
+        if isinstance(values, str | bytes | Mapping) or not (
+            hasattr(values, "__len__") and getattr(values, "shape", None) != ()
+        ):
             raise ValueError(f"{name}={values!r:.80} must be a list, in square brackets.")
         if len(values) > MOST_ITEMS:
             raise ValueError(f"{name} has {len(values):,} items; the limit is {MOST_ITEMS:,}.")

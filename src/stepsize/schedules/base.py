@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
@@ -321,6 +322,8 @@ class Schedule(ABC):
 
 def _write(value: Any, quote: str, prefix: str) -> str:
     if isinstance(value, Schedule):
+        if prefix and type(value).__name__ not in sys.modules["stepsize.schedules"].__all__:
+            return f'{prefix}parse("{value}")'  # What only a method builds, such as an extension, has no constructor.
         return value._call(lambda item: _write(item, quote, prefix), prefix)
     if isinstance(value, tuple):
         return f"[{', '.join(_write(item, quote, prefix) for item in value)}]"

@@ -77,6 +77,8 @@ def _value(node: ast.expr, depth: int) -> Any:
             return _multiply(_value(left, depth), _value(right, depth))
         case ast.Call(ast.Attribute(inner, "over")):
             return resolve(_schedule(inner, depth), *_arguments(node, depth))
+        case ast.Call(ast.Attribute(ast.Name("ss" | "stepsize"), "parse"), [ast.Constant(str() as text)]):
+            return parse(text)
         case ast.Call(ast.Name(name) | ast.Attribute(ast.Name("ss" | "stepsize"), name)):
             return construct(name, *_arguments(node, depth))
     raise ValueError(

@@ -12,7 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from stepsize.schedules.arguments import unknown
-from stepsize.search import fingerprint
+from stepsize.search import sources
 from stepsize.search.metrics import read_metric
 from stepsize.search.running import TrialFailedError
 from stepsize.search.trial import Trial, TrialNotObeyedError
@@ -100,9 +100,9 @@ class Command:
         scripts = [path.parent for path in named if path.suffix == ".py"]
         for option, module in pairwise(self.arguments):
             if option in ("-m", "--module"):
-                named += fingerprint.module_files(f"{module}.__main__", [self.folder])
-        files = fingerprint.of_files(named, [self.folder, *scripts])
-        return {f"{fingerprint.SOURCE}the command": fingerprint.digest([*self.arguments, self.result_file]), **files}
+                named += sources.module_files(f"{module}.__main__", [self.folder])
+        files = sources.of_files(named, [self.folder, *scripts])
+        return {f"{sources.SOURCE}the command": sources.digest([*self.arguments, self.result_file]), **files}
 
 
 def _fill(text: str, trial: Trial, folder: str) -> str:

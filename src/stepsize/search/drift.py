@@ -144,7 +144,8 @@ def infer(points: Sequence[Point], start: float | None = None) -> Belief:
     for steps, trials in lengths.items():
         growth = steps / belief.steps
         shallower = growth**_DEPTH_POWER
-        scores = fit_valley(tuple((t.octave, t.score) for t in trials), earlier.depth * shallower if earlier else 0)
+        hints = (earlier.depth * shallower, earlier.noise) if earlier else ()
+        scores = fit_valley(tuple((t.octave, t.score) for t in trials), *hints)
         training = fit_valley(tuple((t.octave, t.training_loss) for t in trials), training_depth * shallower)
         belief = belief.at(steps).given(scores.likelihood, _slopes_given_gain(earlier, scores, math.log2(growth)))
         if earlier:  # The scouting runs are too short for their training losses to mean much.

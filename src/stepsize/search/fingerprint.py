@@ -1,38 +1,27 @@
 """Digests of all that decides a job's scores and can be seen from here, so that no stale score is reused.
 
-A fingerprint maps a readable name to a digest. It covers the job's source files and the local files
-that they import or name, and the values that the training function can reach. Comments, layout and
-the arguments of the search itself are left out.
+A fingerprint maps a readable name to a digest. It covers the job's source files, and the values that the
+training function can reach.
 """
 
 import argparse
-import ast
 import dataclasses
 import dis
-import hashlib
 import os
 import re
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import suppress
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-SOURCE = "the source of "
-_TEXT_SUFFIXES = (".sh", ".bash", ".r", ".jl", ".js", ".ts", ".lua", ".pl", ".rb")
-_CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".gin")
-_LARGEST_READ = 2_000_000
-_MOST_FILES, _MOST_ITEMS, _DEEPEST = 2_000, 64, 5
-_SEARCH_OPTIONS = {"budget", "workers", "executor", "time_limit", "progress", "same_job", "retries", "dry_run"}
+from stepsize.search.sources import SOURCE, digest, of_files
 
-
-def digest(content: object) -> str:
-    """Return a short hash, which gives away none of the content."""
-    return hashlib.sha256(content if isinstance(content, bytes) else repr(content).encode()).hexdigest()[:16]
+_MOST_ITEMS, _MOST_FIELDS, _DEEPEST = 64, 512, 7
 
 
 @cache
@@ -41,56 +30,34 @@ def _is_library(filename: str) -> bool:
     return filename.startswith((*(home + os.sep for home in homes), "<frozen")) or "site-packages" in filename
 
 
-def of_files(paths: Iterable[Path], roots: Sequence[Path]) -> dict[str, str]:
-    """Digest files, and those under `roots` that they import or name."""
-    digests: dict[str, str] = {}
-    waiting, seen = list(paths), set[Path]()
-    while waiting and len(seen) < _MOST_FILES:
-        path = waiting.pop()
-        if not os.path.isfile(path) or (path := path.resolve()) in seen:  # noqa: PTH113  (Never raises on odd text.)
-            continue
-        seen.add(path)
-        name, suffix = os.path.relpath(path, roots[0]), path.suffix.lower()
-        with path.open("rb") as file:
-            content = file.read(_LARGEST_READ)
-        if suffix == ".py":
-            with suppress(SyntaxError, ValueError):
-                tree = ast.parse(content)
-                waiting += _named_by_python(tree, path, roots)
-                content = ast.unparse(tree).encode()
-        elif suffix in _TEXT_SUFFIXES:
-            words = set(re.findall(r"[\w./-]+\.\w+", content.decode(errors="replace")))
-            followed = (".py", *_TEXT_SUFFIXES, *_CONFIG_SUFFIXES)
-            waiting += [root / word for word in words if word.lower().endswith(followed) for root in roots]
-        if suffix in (".py", *_TEXT_SUFFIXES):
-            digests[SOURCE + name] = digest(content)
-        else:
-            digests[f"the file {name}"] = digest(content + str(path.stat().st_size).encode())
-    return digests
+def _is_local(kind: type) -> bool:
+    home = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return kind.__module__ == "__main__" or bool(home and not _is_library(home))
 
 
-def module_files(module: str, roots: Iterable[Path]) -> Iterator[Path]:
-    """Yield the files that importing `module` might run."""
-    for root in roots:
-        for part in filter(None, module.split(".")):
-            root = root / part
-            yield from (root.with_name(f"{part}.py"), root / "__init__.py")
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    """Return the settings that a value holds, if it is a config of some kind or an object of the user's own."""
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, type):
+        own = (item for base in reversed(value.__mro__) if _is_local(base) for item in vars(base).items())
+        return {name: item for name, item in own if isinstance(item, FunctionType) or not name.startswith("_")}
+    is_config = dataclasses.is_dataclass(value) or isinstance(value, argparse.Namespace | SimpleNamespace)
+    if not hasattr(type(value), "state_dict") and (is_config or _is_local(type(value))):
+        return {"__class__": type(value), **getattr(value, "__dict__", {})}
+    return None
 
 
-def _named_by_python(tree: ast.AST, path: Path, roots: Sequence[Path]) -> Iterator[Path]:
-    """Yield the files that a module may use, and drop from its tree the options that do not affect scores."""
-    for node in ast.walk(tree):
-        match node:
-            case ast.Import(names):
-                for alias in names:
-                    yield from module_files(alias.name, roots)
-            case ast.ImportFrom(module, names, level):
-                for alias in names:
-                    yield from module_files(f"{module or ''}.{alias.name}", path.parents[level - 1 : level] or roots)
-            case ast.Constant(str() as text) if text.lower().endswith(_CONFIG_SUFFIXES):
-                yield from (root / text for root in roots)
-            case ast.Call(ast.Attribute(attr="tune") | ast.Name("tune")):
-                node.keywords = [keyword for keyword in node.keywords if keyword.arg not in _SEARCH_OPTIONS]
+def reached_by(function: FunctionType) -> dict[str, Any]:
+    """Return the variables outside a function that it uses: its closure, and its globals if it is the user's."""
+    code, reached = function.__code__, {}
+    for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # Not yet assigned.
+            reached[variable] = cell.cell_contents
+    if _is_library(code.co_filename):
+        return {"what is wrapped": function.__wrapped__} if hasattr(function, "__wrapped__") else reached
+    reached |= {word: function.__globals__[word] for word in _globals(code) if word in function.__globals__}
+    return reached | {"the defaults": (function.__defaults__, function.__kwdefaults__)}
 
 
 class _Values:
@@ -101,9 +68,21 @@ class _Values:
         self.files: list[Path] = []
         self._functions: set[FunctionType] = set()
 
-    def describe(self, value: Any, depth: int = 0) -> object:
+    def note(self, name: str, value: Any, place: str = "", depth: int = 0) -> None:
+        """Digest a value; a config field by field, so that a trial which sets one does not hide the others."""
+        if depth < 3 and (fields := _fields(value)) is not None and all(isinstance(key, str) for key in fields):
+            for key in islice(fields, _MOST_FIELDS):
+                self.note(f"{name}.{key}", fields[key], place, depth + 1)
+            self._add(name + place, (getattr(value, "__qualname__", None) if isinstance(value, type) else 0, [*fields]))
+        else:
+            self._add(name + place, self._describe(value, depth))
+
+    def _add(self, name: str, description: object) -> None:
+        self.digests[name] = digest((self.digests.get(name), description))  # Lambdas share a name.
+
+    def _describe(self, value: Any, depth: int) -> object:
         def inner(item: Any) -> object:
-            return self.describe(item, depth + 1)
+            return self._describe(item, depth + 1)
 
         kind = type(value)
         if value is None or isinstance(value, str | bytes | int | float | Path | range):
@@ -116,52 +95,37 @@ class _Values:
             return inner(value.__func__), inner(value.__self__)
         if isinstance(value, partial):
             return inner(value.func), inner(value.args), inner(value.keywords)
-        if isinstance(value, type):
-            methods = [item for item in vars(value).values() if isinstance(item, FunctionType)]
-            return value.__qualname__, [self._function(m) for m in methods if not _is_library(m.__code__.co_filename)]
-        if isinstance(value, Mapping):
-            return [(inner(key), inner(value[key])) for key in islice(value, 4 * _MOST_ITEMS)]
         if isinstance(value, list | tuple):
-            return len(value), [inner(item) for item in value[:_MOST_ITEMS]]
+            return len(value), [inner(item) for item in value[: max(_MOST_ITEMS >> depth, 4)]]
         if isinstance(value, set | frozenset):
             return sorted(repr(inner(item)) for item in value)
         if hasattr(kind, "shape") and hasattr(kind, "tolist"):
-            flat = value.reshape(-1)
-            return tuple(value.shape), flat[:: max(len(flat) // _MOST_ITEMS, 1)].tolist()
-        if hasattr(kind, "state_dict"):  # A model or an optimizer: its build, but not weights that may be unseeded.
-            layers = value.modules() if hasattr(kind, "modules") else ()
-            return re.sub(r"0x[0-9a-f]+", "", repr(value)), [inner(c) for c in dict.fromkeys(map(type, layers))]
-        home = getattr(sys.modules.get(kind.__module__), "__file__", None)
-        is_local = kind.__module__ == "__main__" or (home and not _is_library(home))
-        if dataclasses.is_dataclass(value) or isinstance(value, argparse.Namespace) or is_local:
-            return inner(kind), inner(getattr(value, "__dict__", None))
+            with suppress(RuntimeError, TypeError):  # Sparse or sharded: its type has to do.
+                flat = value.reshape(-1)
+                return tuple(value.shape), flat[:: len(flat) // _MOST_ITEMS | 1].tolist()
+        if (fields := _fields(value)) is not None:
+            label = value.__qualname__ if isinstance(value, type) else None
+            return label, [(inner(key), inner(fields[key])) for key in islice(fields, _MOST_FIELDS)]
+        if hasattr(kind, "state_dict"):  # A model or an optimizer.
+            layers, weights = (value.modules(), value.state_dict()) if hasattr(kind, "modules") else ((), None)
+            return re.sub(r"0x[0-9a-f]+", "", repr(value)), inner([*dict.fromkeys(map(type, layers))]), inner(weights)
         size = None
         with suppress(TypeError):
             size = len(value) if isinstance(value, Sized) else None
-        return kind.__qualname__, size, inner(getattr(value, "__dict__", {}).get("batch_size"))
+        held = getattr(value, "__dict__", {})  # What the libraries' loaders and data sets keep their data in.
+        names = ("batch_size", "dataset", "tensors", "indices", "root", "_fingerprint")
+        return kind.__qualname__, size, [inner(held.get(name)) for name in names]
 
     def _function(self, function: FunctionType) -> str:
         code, name = function.__code__, function.__qualname__
-        if function in self._functions:
-            return name
-        self._functions.add(function)
-        reached = {}
-        for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # Not yet assigned.
-                reached[variable] = cell.cell_contents
-        if not _is_library(code.co_filename):
-            self.files.append(Path(code.co_filename))
-            self._note(f"{SOURCE}{name}()", _code(code))
-            reached |= {word: function.__globals__[word] for word in _globals(code) if word in function.__globals__}
-            reached["the defaults"] = (function.__defaults__, function.__kwdefaults__)
-        elif hasattr(function, "__wrapped__"):
-            reached = {"what is wrapped": function.__wrapped__}
-        for variable, value in reached.items():
-            self._note(f"{variable} in {name}()", self.describe(value))
+        if function not in self._functions:
+            self._functions.add(function)
+            if not _is_library(code.co_filename):
+                self.files.append(Path(code.co_filename))
+                self._add(f"{SOURCE}{name}()", _code(code))
+            for variable, value in reached_by(function).items():
+                self.note(variable, value, f" in {name}()")
         return name
-
-    def _note(self, name: str, description: object) -> None:
-        self.digests[name] = digest((self.digests.get(name), description))  # Lambdas share a name.
 
 
 def _code(code: CodeType) -> object:
@@ -185,7 +149,10 @@ def of_job(train: Callable[..., Any]) -> dict[str, str]:
         own: dict[str, str] = train.fingerprint()
         return own
     values = _Values()
-    values.digests["the training function"] = digest(values.describe(train))
+    if isinstance(train, partial):
+        for name, value in [*enumerate(train.args), *train.keywords.items()]:
+            values.note(f"argument {name}", value)
+    values.note("the training function", train.func if isinstance(train, partial) else train)
     files = [path for path in values.files if path.suffix == ".py" and "ipykernel" not in str(path)]
     roots = [*(path.resolve().parent for path in files[:1]), Path.cwd()]
     return values.digests | of_files(files, roots)

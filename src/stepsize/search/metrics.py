@@ -1,6 +1,7 @@
 """Finding a score in a program's output or result file."""
 
 import csv
+import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,10 +9,11 @@ from pathlib import Path
 from stepsize.schedules.arguments import unknown
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan\b|inf(?:inity)?\b)"
+_NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|(?:nan|inf|infinity|null|none|na)\b)"
 # After a name: a quote, a separator or table rule, perhaps a wrapper such as `tensor(`, then the number.
 _VALUE = rf"""["']?[\s:=|│]+(?:[\w.]+\(\[?)?["']?(?P<value>{_NUMBER})(?P<comma>,\d+)?"""
 _NAMED = re.compile(rf"(?<![\w/.-])(?P<name>[a-z][\w/.-]{{0,60}}){_VALUE}", re.IGNORECASE)
+_RECORD = re.compile(r"\b(best|min|max|lowest|highest) $", re.IGNORECASE)  # A running best hides how a run ended.
 _SEPARATORS = ",;\t"
 _LONGEST_LINE = 1_000_000
 
@@ -24,10 +26,14 @@ def _lines(path: Path) -> Iterator[str]:
 
 def _last_named(lines: Iterable[str], metric: str) -> str | None:
     pattern = re.compile(rf"(?<![\w/.-]){re.escape(metric)}{_VALUE}", re.IGNORECASE)
-    wanted, last = metric.lower(), None
+    wanted, last, record = metric.lower(), None, None
     for line in lines:
-        if wanted in line.lower():
-            last = [last, *pattern.finditer(line)][-1]
+        for match in pattern.finditer(line) if wanted in line.lower() else ():
+            if _RECORD.search(line, max(match.start() - 10, 0), match.start()):
+                record = match
+            else:
+                last = match
+    last = last or record
     if last and last["comma"] and last["value"].lstrip("+-").isdigit():
         raise ValueError(f"{last[0]!r} is ambiguous: print the score with a decimal point and no thousands separator.")
     return last and last["value"]
@@ -62,7 +68,7 @@ def read_metric(path: Path, metric: str | None) -> float:
     else:
         text = _last_named(_lines(path), metric) or ""
     if re.fullmatch(_NUMBER, text, re.IGNORECASE):
-        return float(text)
+        return math.nan if text.lower().lstrip("+-").startswith("n") else float(text)
     if text and metric:
         raise ValueError(f"The last {metric} in {path} is {text!r:.80}, which is not a number.")
     names = list(dict.fromkeys(match["name"] for line in _lines(path) for match in _NAMED.finditer(line)))[-30:]

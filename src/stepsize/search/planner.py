@@ -59,6 +59,8 @@ class Planner:
             return steps, farther
         if all(math.isinf(point.score) for point in points):
             return steps, []
+        if left >= steps and all(math.isinf(trial.score) for trial in trials):  # The edge has moved down with length.
+            return steps, [octave for octave in [trials[0].octave - _STRIDE] if octave >= self.lowest]
         belief, longer = infer(points, self.start), self._longer_lengths(steps, left)
         if not longer:
             wanted = _MOST_A_LENGTH + scouting * len(_SCOUTED)
@@ -102,15 +104,17 @@ class Planner:
         return sorted({max(octave, self.lowest) for octave in octaves.tolist()})
 
     def _scout_farther(self, trials: Sequence[Point]) -> list[float]:
-        """Go on past an end of the range until there is a worse trial on either side of the best."""
-        first, last = trials[0], trials[-1]
-        best, worst = min(trial.score for trial in trials), max(trial.score for trial in trials)
-        past_the_top = math.isinf(last.score) or last.score == worst > best
-        unique = sum(trial.score == best for trial in trials) == 1
-        if last.score == best < worst or (not past_the_top and last.octave < _SCOUTED[-1] - 1):
-            octaves = [last.octave + _STRIDE, last.octave + 2 * _STRIDE]
-        elif first.score == best and (math.isinf(best) or first.octave > _SCOUTED[0] or unique):
-            octaves = [first.octave - 2 * _STRIDE, first.octave - _STRIDE]
+        """Go on past an end of the range while the best lies there, or while no clear valley has shown."""
+        scores = [trial.score for trial in trials]
+        best, first, last = scores.index(min(scores)), trials[0].octave, trials[-1].octave
+        falls, rises = scores[: best + 1], scores[best:]
+        clear = best > 1 and falls == sorted(falls, reverse=True) and rises == sorted(rises)
+        unique = scores.count(scores[best]) == 1
+        past_the_top = math.isinf(scores[-1]) or (clear and scores[-1] > scores[0])
+        if (unique and best == len(scores) - 1) or (not past_the_top and last < _SCOUTED[-1] - 1):
+            octaves = [last + _STRIDE, last + 2 * _STRIDE]
+        elif (unique and best == 0) or math.isinf(scores[best]) or (not clear and first > _SCOUTED[0]):
+            octaves = [first - 2 * _STRIDE, first - _STRIDE]
         else:
             octaves = []
         return [octave for octave in octaves if self.lowest <= octave <= HIGHEST]

@@ -102,7 +102,7 @@ def outcome_of(trial: Trial, score: float, seconds: float) -> Outcome:
     last = last[np.isfinite(last)]
     return Outcome(
         score=None if diverged else score,
-        updates=min(len(losses), trial.steps) if diverged and len(losses) else trial.steps,
+        updates=len(losses) if trial.stopped else trial.steps,
         seconds=seconds,
         curve=tuple(float(f"{mean:.6g}") if math.isfinite(mean) else None for mean in means.tolist()),
         training_loss=None if diverged or not len(last) else float(last.mean()),

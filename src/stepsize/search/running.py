@@ -2,6 +2,7 @@
 
 import gc
 import math
+import re
 import shutil
 import time
 from collections.abc import Callable
@@ -9,9 +10,11 @@ from concurrent.futures import BrokenExecutor
 from typing import Any, TypeAlias
 
 from stepsize.search.record import Outcome, outcome_of, score_of
-from stepsize.search.trial import Trial, TrialStopped
+from stepsize.search.trial import Trial, TrialNotObeyedError, TrialStopped
 
 Train: TypeAlias = Callable[[Trial], Any]
+_NOT_FINITE = re.compile(r"\b(nans?|infs?|infinity|non-?finite|not finite|found invalid values)\b", re.IGNORECASE)
+_HARMLESS_PEAK = 2e-10  # An error that persists down to here is a bug, and its traceback is shown.
 
 
 class TrialFailedError(RuntimeError):
@@ -26,21 +29,31 @@ def is_passing_failure(error: BaseException) -> bool:
     )
 
 
+def shows_divergence(error: BaseException, trial: Trial | None = None) -> bool:
+    """Whether an error is how a run that blew up ended: metrics and samplers reject NaN with errors of their own."""
+    if is_passing_failure(error) or isinstance(error, TrialNotObeyedError):
+        return False
+    if trial and (trial.stopped or (len(trial.losses) > 1 and not math.isfinite(trial.losses[-1]))):
+        return True
+    complains = isinstance(error, ValueError | RuntimeError) and _NOT_FINITE.search(str(error))
+    return isinstance(error, OverflowError | FloatingPointError) or bool(complains)
+
+
 def call(train: Train, trial: Trial) -> Any:
     """Call the training function. Return NaN if the run diverged, however that showed."""
     try:
         with trial._watching():
             return train(trial)
-    except (TrialStopped, OverflowError, FloatingPointError):
+    except TrialStopped:
         pass
     except SystemExit as error:
         if isinstance(error.__context__, KeyboardInterrupt):  # Lightning's answer to Ctrl-C.
             raise error.__context__ from None
+        if type(error) is SystemExit and not error.code:
+            raise TrialNotObeyedError("train() called sys.exit(): return the score instead.") from error
         raise
     except Exception as error:
-        # Metrics and samplers reject the NaN outputs of a diverged model with errors of their own.
-        blew_up = trial.stopped or (len(trial.losses) > 1 and not math.isfinite(trial.losses[-1]))
-        if not blew_up or is_passing_failure(error):
+        if not shows_divergence(error, trial) or (trial._schedule.peak or 1) < _HARMLESS_PEAK:
             raise
     gc.collect(1)  # The traceback held the model.
     return math.nan

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from stepsize.schedules import Schedule, arguments
-from stepsize.search import fingerprint
+from stepsize.search import fingerprint, sources
 from stepsize.search.journal import Contents, Journal
 from stepsize.search.planner import LEAST_UPDATES
 from stepsize.search.record import BlowUp, Outcome, Request, TrialRecord, higher_is_better, outcome_of, score_of
 from stepsize.search.result import TuneResult, conclude
-from stepsize.search.settings import Settings
+from stepsize.search.settings import Settings, read_shapes
 from stepsize.search.trial import Trial
 from stepsize.search.verdict import rounded
 
@@ -72,7 +72,7 @@ class Search:
         same_job: bool = False,
     ) -> None:
         steps, budget = arguments.count("steps", steps), arguments.positive("budget", budget)
-        shapes = Settings.read_shapes(schedule, steps)
+        shapes = tuple(shape.over(steps) for shape in read_shapes(schedule))
         maximize = higher_is_better(metric) if maximize is None else bool(maximize)
         self.settings = Settings(steps, shapes, int(seed), maximize, metric, start and float(start))
         self.updates = math.floor(round(budget * steps, 6))
@@ -110,7 +110,7 @@ class Search:
         """
         left = self.updates - sum(trial.updates for trial in self.trials)
         waiting = self._waiting()
-        if sum(request.steps for request in waiting) > left:
+        if waiting and sum(request.steps for request in waiting) > left:
             raise ValueError("The journal has trials under way that this budget cannot pay for: raise the budget.")
         if not waiting:
             waiting = self._next_round(left if most_updates is None else min(left, most_updates))
@@ -196,4 +196,4 @@ class Search:
     def _changed_by_running(self) -> list[str]:
         now = fingerprint.of_job(self._job) if self._job else {}
         changed = [name for name, digest in self._state.job.items() if now.get(name) != digest]
-        return [name for name in changed if now and not name.startswith(fingerprint.SOURCE)]
+        return [name for name in changed if now and not name.startswith(sources.SOURCE)]

@@ -17,6 +17,15 @@ DEFAULT_SHAPE = linear(warmup="20%")
 """Of the shapes measured on the benchmark's design jobs, the best on average and the most forgiving."""
 
 
+def read_shapes(given: Any) -> list[Schedule]:
+    """Read the `schedule=` argument of a search: nothing, one shape or several."""
+    if not isinstance(given, Sequence) or isinstance(given, str):
+        return [DEFAULT_SHAPE if given is None else parse(given)]
+    if not given:
+        raise ValueError("schedule=[] is empty: give at least one shape, or leave it out.")
+    return [parse(shape) for shape in given]
+
+
 @dataclass(frozen=True)
 class Settings:
     """The run's length, the shapes to compare (each over that length), and how to read scores."""
@@ -33,14 +42,6 @@ class Settings:
             raise ValueError(f"start={self.start} is a guess of the best peak: give a rate such as 3e-4.")
         for shape in self.shapes:
             shape.with_peak(2**HIGHEST)
-
-    @staticmethod
-    def read_shapes(given: Any, steps: int) -> tuple[Schedule, ...]:
-        """Resolve the `schedule=` argument: nothing, one shape or several."""
-        listed = isinstance(given, Sequence) and not isinstance(given, str)
-        if not (shapes := given if listed else [DEFAULT_SHAPE if given is None else given]):
-            raise ValueError("schedule=[] is empty: give at least one shape, or leave it out.")
-        return tuple(parse(shape).over(steps) for shape in shapes)
 
     def to_data(self) -> dict[str, Any]:
         """Return the settings as a journal holds them."""

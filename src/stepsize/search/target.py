@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from stepsize.schedules.arguments import unknown
-from stepsize.search import fingerprint
+from stepsize.search import fingerprint, sources
 from stepsize.search.trial import Trial
 
 
@@ -61,5 +61,5 @@ class Target:
 
     def fingerprint(self) -> dict[str, str]:
         """Digest the file, the local code that it imports, and the values that the function reaches."""
-        files = fingerprint.of_files([self.path], [self.path.parent, Path.cwd()])
+        files = sources.of_files([self.path], [self.path.parent, Path.cwd()])
         return fingerprint.of_job(getattr(self.load(), self.name)) | files

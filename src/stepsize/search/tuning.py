@@ -21,6 +21,7 @@ from stepsize.search.workers import LocalWorkers, ThisProcess
 
 _ASSUMED_WIDTH = 4
 _TIME_MARGIN = 0.9
+_UNTIMED_UPDATES = 1000  # Planning for so few keeps the first trials, which set the pace, short.
 
 
 class TuneOptions(TypedDict, total=False):
@@ -111,6 +112,8 @@ def tune(
             executor = stack.enter_context(LocalWorkers(workers) if workers > 1 else ThisProcess())
         spent = sum(trial.updates for trial in search.trials)
         bar = stack.enter_context(SearchProgress(search.updates, spent, progress))
+        if search.trials and progress is not False:
+            bar.note(f"Reusing {len(search.trials)} finished trials from {journal}")
         try:
             _Driver(search, train, executor, workers, retries, time.monotonic() + seconds, bar).run()
         except KeyboardInterrupt:
@@ -146,8 +149,10 @@ class _Driver:
     def _updates_in_time(self) -> int | None:
         """Estimate what the time left buys, at the pace of the longest trials so far."""
         timed = [trial for trial in self.search.trials if trial.seconds and not trial.diverged]
-        if math.isinf(self.deadline) or not timed:
+        if math.isinf(self.deadline):
             return None
+        if not timed:
+            return _UNTIMED_UPDATES
         longest = max(trial.steps for trial in timed)
         pace = min(trial.seconds / trial.updates for trial in timed if trial.steps == longest)
         return int(_TIME_MARGIN * max(self.deadline - time.monotonic(), 0) * min(self.width, 3) / pace)

@@ -26,6 +26,7 @@ _CLARITY_PRIOR = np.array([0.6, 0.3, 0.1])
 _NOISE_STEPS = 2.0 ** np.arange(-8, 5)
 _NEIGHBOURS = 3  # Farther trials lie on plateaus, where nothing was learnt or all was lost.
 _REACH = 7.0
+_FEWEST_FOR_NOISE, _ROUGH = 6, 0.4
 _SURPRISE = 1e-4  # No one length can rule a peak out altogether.
 
 
@@ -36,28 +37,46 @@ def excess(distance: Floats, steepness: Floats | float) -> Floats:
     return result
 
 
+def scatter(scores: Floats) -> float:
+    """Return the range of finite scores, in order of peak, if they look like noise and not a valley; else 0."""
+    if len(scores) < _FEWEST_FOR_NOISE:
+        return 0.0
+    best = int(scores.argmin())
+    scores = scores.clip(
+        max=scores[: max(best, 4)].max()
+    )  # Above the untrained score, how badly a run failed is chance.
+    walls = (scores[: best + 1][::-1], scores[best:])
+    wrong_way = max((np.maximum.accumulate(wall) - wall).max() for wall in walls)
+    extent = float(np.ptp(scores))
+    return extent if wrong_way > _ROUGH * extent else 0.0
+
+
 @dataclass(frozen=True)
 class Valley:
-    """A fit to one length. `likelihood` is over `OCTAVES`; a valley of ties has no `depth`."""
+    """A fit to one length. `likelihood` is over `OCTAVES`; ties and noise have no `depth`."""
 
     likelihood: Floats
     floor: float
     depth: float
+    noise: float = 0.0
+    """The range of the scores, if that is all that they showed."""
 
 
 @lru_cache(maxsize=64)
-def fit_valley(trials: tuple[tuple[float, float], ...], depth_hint: float = 0.0) -> Valley:
+def fit_valley(trials: tuple[tuple[float, float], ...], depth_hint: float = 0.0, noise: float = 0.0) -> Valley:
     """Fit (log₂ peak, score) pairs, in order of peak. A diverged trial scores infinity.
 
-    `depth_hint` is the depth that a shorter length leads one to expect, if any.
+    `depth_hint` and `noise` are the depth that a shorter length leads one to expect, or the noise that it showed.
     """
     x, y = np.array(trials).T
     finite = np.isfinite(y)
     # A run seldom diverges within an octave of the best peak, and hardly ever below it.
     below_edge = 1 / (1 + np.exp(np.clip(2.5 * (OCTAVES + 1 - x[~finite].min(initial=np.inf)), -50, 50)))
     x, y = x[finite], y[finite]
-    if not y.size or y.min() == y.max():
-        return Valley(below_edge + _SURPRISE, y.min(initial=np.inf), 0.0)
+    if y.size and np.ptp(y) > 1.5 * noise:
+        noise = scatter(y) if np.ptp(x) > _REACH else 0.0
+    if not y.size or y.min() == y.max() or noise:
+        return Valley(below_edge + _SURPRISE, y.min(initial=np.inf), 0.0, noise)
 
     tied = np.flatnonzero(y == y.min())
     best = tied[len(tied) // 2]

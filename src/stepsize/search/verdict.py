@@ -8,10 +8,12 @@ import numpy as np
 
 from stepsize.search.drift import Point, by_length, infer
 from stepsize.search.planner import HIGHEST, Planner
+from stepsize.search.valley import scatter
 
 _FLAT_BOTTOM = 0.75  # Octaves either side of the best in which scores hardly differ.
-_EDGE_MARGIN = 1.0
-_ROUGH = 0.5
+_EDGE_MARGIN = 1.75  # Octaves. A longer run breaks down at a lower peak, and not with every seed.
+_UNTRAINED = -22  # The octave of a peak at which a short run changes next to nothing.
+_DIRECTION = "If higher scores are better, as for an accuracy, pass maximize=True."
 
 
 @dataclass(frozen=True)
@@ -28,20 +30,26 @@ def rounded(octave: float, digits: int = 2) -> float:
     return float(f"{2.0**octave:.{digits}g}")
 
 
+def _edge(points: Sequence[Point]) -> float:
+    """Return the lowest octave at which a run broke down, and no longer run has since survived."""
+    (scouts, *later), broken = by_length(points).values(), [point for point in points if math.isinf(point.score)]
+    for trials in later:  # A network that dies keeps a finite loss, but gives back most of what it had learnt.
+        best = min(trials, key=lambda point: point.score)
+        if best.score < (untrained := scouts[0].score):
+            broken += [p for p in trials if p.octave > best.octave and p.score > (untrained + best.score) / 2]
+    sound = [point for point in points if point not in broken]
+    edges = (p.octave for p in broken if not any(s.steps > p.steps and s.octave >= p.octave for s in sound))
+    return min(edges, default=math.inf)
+
+
 def decide(points: Sequence[Point], planner: Planner) -> Verdict:
     """Carry what the trials show to the full length, and stay clear of divergence."""
     measured = infer(points, planner.start)
-    belief = measured.at(planner.steps)
-    stable = [point for point in points if math.isfinite(point.score)]
-    edges = [
-        point.octave
-        for point in points
-        if math.isinf(point.score) and not any(s.steps > point.steps and s.octave >= point.octave for s in stable)
-    ]
-    edge, bottom = min(edges, default=math.inf), planner.lowest
-    best = max(min(belief.safest(), edge - _EDGE_MARGIN, max(point.octave for point in stable) + 0.5), bottom)
+    belief, edge, bottom = measured.at(planner.steps), _edge(points), planner.lowest
+    highest_tried = max(point.octave for point in points if math.isfinite(point.score))
+    best = max(min(belief.safest(), edge - _EDGE_MARGIN, highest_tried + 0.5), bottom)
     low = max(min(belief.quantile(0.04), best - _FLAT_BOTTOM), bottom)
-    high = min(max(belief.quantile(0.96), best + _FLAT_BOTTOM), max(edge - _EDGE_MARGIN / 4, best))
+    high = min(max(belief.quantile(0.96), best + _FLAT_BOTTOM), max(edge - 0.25, best))
     return Verdict(rounded(best), (rounded(low), rounded(high)), 2**measured.slope)
 
 
@@ -50,38 +58,51 @@ def doubt(points: Sequence[Point], planner: Planner) -> str | None:
     if not points:
         return "no trial has finished."
     lengths = [[p for p in trials if math.isfinite(p.score)] for trials in by_length(points).values()]
-    if not (lengths := [trials for trials in lengths if trials]):
+    steps, last = max(by_length(points).items())
+    if not any(lengths):
         return (
-            f"every trial diverged, down to a peak of {rounded(min(p.octave for p in points)):g}. "
+            f"every trial diverged, down to a peak of {rounded(last[0].octave):g}. "
             "The rate is not the cause: look for NaN in the data or the loss."
         )
-    if all(len({point.score for point in trials}) == 1 for trials in lengths):
+    if not lengths[-1]:
+        return (
+            f"every trial of {steps:,} updates diverged, down to a peak of {rounded(last[0].octave):g}, although "
+            "shorter ones did not. Raise the budget, clip the gradients, or look for a batch that gives NaN."
+        )
+    lengths = [trials for trials in lengths if trials]
+    if all(len({point.score for point in trials}) == 1 for trials in lengths) and any(t[1:] for t in lengths):
         return (
             "the score is the same at every peak. Check that the schedule reaches the optimizer, and that the score "
             "is taken from the trained model; if short runs cannot move this metric, tune for a loss."
         )
-    longest = lengths[-1]
-    best = min(longest, key=lambda point: point.score)
-    unique = sum(point.score == best.score for point in longest) == 1
+    best = min(lengths[-1], key=lambda point: point.score)
+    unique = sum(point.score == best.score for point in lengths[-1]) == 1
     if unique and not planner.lowest + 1.5 < best.octave < HIGHEST - 1.5:
+        return f"the score keeps improving out to the last peak there is, {rounded(best.octave):g}. {_DIRECTION}"
+    if len(lengths) == 1 and best in (last[0], last[-1]):
         return (
-            f"the score keeps improving out to a peak of {rounded(best.octave):g}, the end of what can be tried. "
-            "Check its direction: an accuracy needs maximize=True."
+            f"the search ended before it had a worse trial on both sides of the best so far, {rounded(best.octave):g}."
         )
-    if _is_rough(lengths[0], best.score):
+    if _is_noise(lengths):
         return (
-            "the score goes up and down at random across peaks, with no valley. Seed the run from trial.seed, "
-            "score on more data or raise the budget; and check that an accuracy has maximize=True."
+            "the score goes up and down at random across peaks, with no valley. "
+            f"Seed the run from trial.seed, score on more data or raise the budget. {_DIRECTION}"
         )
+    if _training_only_hurts(lengths[0], best):
+        return f"no trial scores clearly better than one that hardly trains at all. {_DIRECTION}"
     return None
 
 
-def _is_rough(scouts: Sequence[Point], best_later: float) -> bool:
-    """Whether the scouting scores lack a valley, and longer runs did not stand out from them either."""
-    scores = np.array([point.score for point in scouts])
-    best = int(scores.argmin())
-    if best:  # Above the untrained score, how badly a run failed is chance.
-        scores = scores.clip(max=scores[:best].max())
-    changes, extent = np.diff(scores), np.ptp(scores)
-    wrong_way = changes[:best].clip(min=0).sum() - changes[best:].clip(max=0).sum()
-    return bool(wrong_way > _ROUGH * extent and scores[best] - best_later < extent / 2)
+def _training_only_hurts(scouts: Sequence[Point], best: Point) -> bool:
+    """Whether the best score is no real gain on the lowest peak's, which is as good as untrained."""
+    if len(scouts) < 4 or scouts[0].octave > _UNTRAINED:
+        return False
+    gain = scouts[0].score - best.score
+    fitted = min(scouts, key=lambda point: point.training_loss)
+    return gain <= max(0.1 * (fitted.score - scouts[0].score), scatter(np.array([point.score for point in scouts])))
+
+
+def _is_noise(lengths: Sequence[Sequence[Point]]) -> bool:
+    """Whether the scouting scores lack a valley, and no longer length spreads wider than they do."""
+    scouts, *later = (np.array([point.score for point in trials]) for trials in lengths)
+    return max(map(np.ptp, later), default=0) < 2 * scatter(scouts)

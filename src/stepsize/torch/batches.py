@@ -1,7 +1,7 @@
 """A user's batches as an endless stream."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -14,6 +14,24 @@ _NOTHING = object()
 def loaders(*sources: object) -> list[DataLoader[Any]]:
     """Pick out the sources of batches that have random state of their own, for `untouched`."""
     return [source for source in sources if isinstance(source, DataLoader)]
+
+
+def samples_in(batch: Any) -> int | None:
+    """Return the first dimension of a batch's tensors, or None unless they agree on it."""
+    lengths = set(_first_dimensions(batch))
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def _first_dimensions(item: Any) -> Iterator[int]:
+    if hasattr(item, "shape"):
+        yield from item.shape[:1]
+    elif isinstance(item, Mapping):
+        yield from _first_dimensions(list(item.values()))
+    elif isinstance(item, list | tuple):
+        for part in item:
+            yield from _first_dimensions(part)
+    elif hasattr(item, "__dataclass_fields__"):
+        yield from _first_dimensions([getattr(item, name) for name in item.__dataclass_fields__])
 
 
 class Stream(Iterator[Any]):

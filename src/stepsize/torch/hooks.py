@@ -39,7 +39,12 @@ class Attachment:
         """Stand in for `add_param_group`, which has no hook, so a new group's first update is on schedule."""
         optimizer: Any = self._optimizer()
         type(optimizer).add_param_group(optimizer, param_group)
-        self._tell("_bind")
+        try:
+            self._tell("_bind")
+        except ValueError:  # The scheduler has no schedule for it.
+            optimizer.param_groups.pop()
+            self._tell("_bind")
+            raise
 
     def count_updates(self) -> None:
         """Tell the scheduler of each optimizer step."""

@@ -3,17 +3,14 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from stepsize.schedules import Schedule, parse, wsd
-from stepsize.search.record import score_of
 from stepsize.torch.batches import RewindableStream
-from stepsize.torch.loop import Loop, Loss
+from stepsize.torch.loop import Loop, Loss, Optimizers
 from stepsize.torch.scheduler import Scheduler
 from stepsize.torch.untouched import Snapshot
 
@@ -42,7 +39,7 @@ class HorizonResult:
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the final score against the length."""
-        from stepsize.report.sweep import draw_horizons
+        from stepsize.report.tuning import draw_horizons
 
         return draw_horizons(self.scores, ax)
 
@@ -53,7 +50,7 @@ class HorizonResult:
 
 def horizon_sweep(  # noqa: D417
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizer: Optimizers,
     loss: Loss,
     train_batches: Iterable[Any],
     valid_batches: Iterable[Any] | None = None,
@@ -94,10 +91,10 @@ def horizon_sweep(  # noqa: D417
             for _ in range(position, run.cooldown_start):
                 session.update(batches, scheduler)
             is_last = length == max(by_length)
-            trunk = None if is_last else (batches.mark(), Snapshot(model, optimizer, session.scaler, *loop.loaders))
+            trunk = None if is_last else (batches.mark(), Snapshot(*loop.state, session.scaler))
             for _ in range(run.cooldown_start, length):
                 session.update(batches, scheduler)
-            final = session.evaluate(partial(score_of, metric=None))
+            final = session.evaluate()
             scores[length] = final if math.isfinite(final) else math.nan
             updates, position = updates + length - position, run.cooldown_start
             if trunk:

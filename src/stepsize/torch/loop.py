@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sized
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import chain
@@ -14,12 +14,15 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from stepsize.schedules import arguments
-from stepsize.torch.batches import loaders
+from stepsize.search.record import score_of
+from stepsize.search.running import shows_divergence
+from stepsize.torch.batches import loaders, samples_in
 from stepsize.torch.ranks import Ranks
 from stepsize.torch.scheduler import Scheduler
 from stepsize.torch.untouched import Snapshot, untouched
 
 Loss: TypeAlias = Callable[[Any, Any], Tensor]
+Optimizers: TypeAlias = Optimizer | Sequence[Optimizer]
 _MOST_SKIPS_IN_A_ROW = 64
 
 
@@ -50,20 +53,12 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return batch
 
 
-def _samples(batch: Any) -> int | None:
-    """Return the leading size of the first tensor in a batch."""
-    if isinstance(batch, Tensor):
-        return len(batch) if batch.ndim else None
-    items = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
-    return next(filter(None, map(_samples, items)), None)
-
-
 @dataclass(frozen=True)
 class Loop:
     """A model with all that it takes to train and score it. See `tune` for the fields."""
 
     model: nn.Module
-    optimizer: Optimizer
+    optimizer: Optimizers
     loss: Loss
     train_batches: Iterable[Any]
     valid_batches: Iterable[Any] | None = None
@@ -73,7 +68,7 @@ class Loop:
     autocast: torch.dtype | bool = False
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.model, nn.Module) and isinstance(self.optimizer, Optimizer)):
+        if not (isinstance(self.model, nn.Module) and all(isinstance(item, Optimizer) for item in self.optimizers)):
             raise TypeError("The first two arguments are the model and its optimizer, both already built.")
         if isinstance(self.loss, nn.modules.loss._Loss) or not callable(self.loss):
             raise TypeError(
@@ -88,13 +83,19 @@ class Loop:
             arguments.positive("clip", self.clip)
 
     @property
-    def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+    def optimizers(self) -> list[Optimizer]:
+        """The optimizer, or the several that share the model."""
+        return list(self.optimizer) if isinstance(self.optimizer, Sequence) else [self.optimizer]
 
     @property
-    def loaders(self) -> list[Any]:
-        """The sources of batches that have random state of their own."""
-        return loaders(self.train_batches, self.valid_batches)
+    def state(self) -> list[Any]:
+        """All that training changes."""
+        return [self.model, *self.optimizers, self.loss, self.score, *loaders(self.train_batches, self.valid_batches)]
+
+    @property
+    def _parameters(self) -> list[Tensor]:
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        return [parameter for group in groups for parameter in group["params"]]
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -115,8 +116,7 @@ class Loop:
     @contextmanager
     def session(self, seed: int) -> Iterator["Session"]:
         """Train from the present state, and put everything back afterwards."""
-        callables = (item for item in (self.loss, self.score) if isinstance(item, nn.Module))
-        with untouched(self.model, self.optimizer, *callables, *self.loaders) as snapshot, torch.enable_grad():
+        with untouched(*self.state) as snapshot, torch.enable_grad():
             if not self.model.training:  # Otherwise layers that the user froze with eval() stay so.
                 self.model.train()
             session = Session(self, snapshot)
@@ -130,7 +130,7 @@ class Session:
     def __init__(self, loop: Loop, snapshot: Snapshot) -> None:
         self.loop, self._snapshot = loop, snapshot
         self.ranks = Ranks(loop.model)
-        self._device, self._parameters = device_of(loop.model), loop._parameters
+        self._device, self._parameters, self._optimizers = device_of(loop.model), loop._parameters, loop.optimizers
         self._dtype = torch.bfloat16 if loop.autocast is True else loop.autocast
         self.scaler = GradScaler(self._device.type) if self._dtype == torch.float16 else None
 
@@ -170,31 +170,43 @@ class Session:
         return self.ranks.mean(total, count)
 
     def _step(self) -> bool:
-        optimizer, scaler, applied = self.loop.optimizer, self.scaler, True
+        optimizers, scaler = self._optimizers, self.scaler
         if self.loop.clip:
-            if scaler:
-                scaler.unscale_(optimizer)
+            for optimizer in optimizers if scaler else ():
+                scaler.unscale_(optimizer)  # type: ignore[union-attr]
             nn.utils.clip_grad_norm_(self._parameters, self.loop.clip)
-        if scaler:
-            scale = scaler.get_scale()
-            scaler.step(optimizer)
-            scaler.update()
-            applied = scaler.get_scale() >= scale
-        else:
-            optimizer.step()
-        optimizer.zero_grad()
-        return applied
+        for optimizer in optimizers:
+            if scaler:
+                scaler.step(optimizer)
+            else:
+                optimizer.step()
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        if not scaler:
+            return True
+        scale = scaler.get_scale()
+        scaler.update()
+        return scaler.get_scale() >= scale
 
-    def evaluate(self, read: Callable[[Any], float] = float) -> float:
-        """Return the score, the same in every process. `read` takes it out of what a scoring function returns."""
+    def evaluate(self, metric: str | None = None) -> float:
+        """Return the score, the same in every process."""
+        try:
+            with torch.no_grad():
+                total, weight = self._score(metric)
+        except Exception as error:
+            if self.ranks.ddp is None or not shows_divergence(error):
+                raise
+            total, weight = math.nan, 1  # The other processes are waiting for a number.
+        return self.ranks.mean(total, weight)
+
+    def _score(self, metric: str | None) -> tuple[float, int]:
         model = self.loop.model.eval()
-        with torch.no_grad():
-            if self.loop.score is not None:
-                return self.ranks.mean(read(self.loop.score(model)))
-            total = samples = 0.0
-            for batch in self.loop.valid_batches:  # type: ignore[union-attr]
-                size = _samples(batch) or 1
-                total, samples = total + size * self.loss(batch).item(), samples + size
+        if self.loop.score is not None:
+            return score_of(self.loop.score(model), metric), 1
+        total, samples = 0.0, 0
+        for batch in self.loop.valid_batches:  # type: ignore[union-attr]
+            size = samples_in(batch) or 1
+            total, samples = total + size * self.loss(batch).item(), samples + size
         if not samples:
             raise ValueError("There are no validation batches: check the data set's size, and drop_last.")
-        return self.ranks.mean(total, samples)
+        return total, samples

@@ -1,5 +1,6 @@
 """Keeping the processes of a DistributedDataParallel model in step."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -7,10 +8,20 @@ import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from stepsize.search.running import Train, call
-from stepsize.search.trial import Trial
+from stepsize.search.running import Train, TrialFailedError
+from stepsize.search.trial import Trial, TrialStopped
 
 T = TypeVar("T")
+
+
+def _run_together(train: Train, trial: Trial) -> Any:
+    """Run a trial in one of several processes, where only what all have agreed on may count as divergence."""
+    try:
+        return train(trial)
+    except TrialStopped:
+        return math.nan
+    except Exception as error:
+        raise TrialFailedError(f"{type(error).__name__} in process {distributed.get_rank()}: {error}") from error
 
 
 class Ranks:
@@ -44,7 +55,7 @@ class Ranks:
             return search(train)
         if not self.leads:
             while isinstance(message := self._share(None), Trial):
-                call(train, message)
+                _run_together(train, message)
             if isinstance(message, BaseException):
                 raise message
             result: T = message
@@ -56,7 +67,7 @@ class Ranks:
             nonlocal in_step
             self._share(trial)
             in_step = False
-            score = call(train, trial)
+            score = _run_together(train, trial)
             in_step = True
             return score
 

@@ -3,7 +3,7 @@
 import math
 import statistics
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -11,17 +11,15 @@ from typing import Any, Unpack
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from stepsize import search
-from stepsize.schedules import Schedule, parse
+from stepsize.schedules import Schedule
 from stepsize.search import RangeTestResult, Trial, TrialStopped, TuneResult
-from stepsize.search.record import score_of
-from stepsize.search.settings import DEFAULT_SHAPE
-from stepsize.search.sweep import has_given_way, read_curve, sweep_schedule
+from stepsize.search.ranging import has_given_way, read_curve, sweep_schedule
+from stepsize.search.settings import DEFAULT_SHAPE, read_shapes
 from stepsize.search.tuning import TuneOptions
 from stepsize.torch.batches import Stream
-from stepsize.torch.loop import Loop, Loss
+from stepsize.torch.loop import Loop, Loss, Optimizers
 from stepsize.torch.ranks import Ranks
 from stepsize.torch.scheduler import Scheduler
 
@@ -35,12 +33,12 @@ def _train(loop: Loop, metric: str | None, trial: Trial) -> float:
         batches, scheduler = Stream(loop.train_batches), Scheduler(loop.optimizer, trial.schedule)
         for _ in range(trial.steps):
             trial.report(session.update(batches, scheduler))
-        return session.evaluate(partial(score_of, metric=metric))
+        return session.evaluate(metric)
 
 
 def tune(
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizer: Optimizers,
     loss: Loss,
     train_batches: Iterable[Any],
     valid_batches: Iterable[Any] | None = None,
@@ -62,7 +60,7 @@ def tune(
 
     Args:
         model: The model, on its device.
-        optimizer: Its optimizer. The groups keep the ratios between their rates.
+        optimizer: Its optimizer, or a list of them. The groups keep the ratios between their rates.
         loss: `loss(model, batch)` returns the batch's mean loss. Batches are moved to the model's device first.
         train_batches: A `DataLoader`, a list or an endless iterator of batches of any type.
         valid_batches: Batches whose mean loss is a trial's score.
@@ -79,6 +77,8 @@ def tune(
     """
     loop = Loop(model, optimizer, loss, train_batches, valid_batches, score, accumulate, clip, autocast)
     loop.check_scorable()
+    if score is None and (options.get("metric") or options.get("maximize")):
+        raise ValueError("metric= and maximize= describe a score of your own: pass score=lambda model: ... too.")
     per_epoch, ranks = loop.steps_per_epoch, Ranks(model)
     if (epochs is None) == (steps is None):
         raise ValueError("Give the length of the full run as either epochs= or steps=.")
@@ -86,8 +86,7 @@ def tune(
         raise ValueError("The training batches have no length, so an epoch has none: pass steps=.")
     total = DEFAULT_SHAPE.over(steps, epochs=epochs, steps_per_epoch=per_epoch).total or 0
     if (given := options.get("schedule")) is not None:
-        shapes = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
-        options["schedule"] = [_in_epochs(parse(shape), total, per_epoch) for shape in shapes]
+        options["schedule"] = [_in_epochs(shape, total, per_epoch) for shape in read_shapes(given)]
     if isinstance(options.get("executor"), ThreadPoolExecutor):
         raise ValueError("Threads would train one model at once: use workers=, or an executor of processes.")
     if ranks.ddp:
@@ -110,7 +109,7 @@ def _in_epochs(shape: Schedule, total: int, steps_per_epoch: int | None) -> Sche
 
 def range_test(
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizer: Optimizers,
     loss: Loss,
     batches: Iterable[Any],
     steps: int = 100,

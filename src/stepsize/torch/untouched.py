@@ -3,9 +3,11 @@
 import random
 import signal
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Sampler
 
+from stepsize.search.fingerprint import reached_by
 from stepsize.torch.hooks import Attachment
 
 _STATEFUL = (nn.Module, Optimizer, GradScaler, LRScheduler, Sampler)
@@ -70,8 +73,19 @@ class Snapshot:
             self._undo.append(partial(item.set_state, item.get_state()))
         elif isinstance(item, np.random.Generator):
             self._undo.append(partial(setattr, item.bit_generator, "state", item.bit_generator.state))
+        elif isinstance(item, np.random.RandomState):
+            self._undo.append(partial(item.set_state, item.get_state()))
+        elif type(item) is random.Random:
+            self._undo.append(partial(item.setstate, item.getstate()))
+        elif isinstance(item, np.ndarray) and item.flags.writeable:
+            self._undo.append(partial(np.copyto, item, item.copy()))
+        elif isinstance(item, deque):
+            self._undo += [item.clear, partial(item.extend, list(item))]
         elif isinstance(item, DataLoader):  # Its data is only read.
-            children = (item.generator, item.sampler, item.batch_sampler)
+            self._undo.append(partial(setattr, item, "_iterator", item._iterator))
+            children = (item.generator, item.sampler, item.batch_sampler, *_generators_of(item.dataset))
+        elif isinstance(item, FunctionType):  # A loss may use modules beside the model.
+            children = [value for value in reached_by(item).values() if isinstance(value, nn.Module | nn.Parameter)]
         elif isinstance(item, Attachment):  # The user's scheduler must not notice that another stood in.
             children = (vars(item), item.owner())
         elif isinstance(item, _STATEFUL):
@@ -106,6 +120,14 @@ class Snapshot:
         return (grad,)
 
 
+def _generators_of(dataset: object) -> Iterator[object]:
+    for name, value in getattr(dataset, "__dict__", {}).items():
+        if name == "dataset":
+            yield from _generators_of(value)
+        elif isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
+            yield value
+
+
 def _refill(mapping: dict[Any, Any], content: dict[Any, Any]) -> None:
     if list(map(id, mapping)) != list(map(id, content)):
         mapping.clear()
@@ -132,13 +154,15 @@ def _uninterrupted() -> Iterator[None]:
 def untouched(*objects: object) -> Iterator[Snapshot]:
     """Undo on exit, also after an exception or Ctrl-C, all that was done to `objects` and the random state.
 
-    Pass the model, and any optimizer, scaler and `DataLoader`. Gradients start out empty inside.
+    Pass the model, and any optimizer, loss, scaler and `DataLoader`. Gradients start out empty inside.
     """
     snapshot = Snapshot(*objects)
     try:
         for item in objects:
             if isinstance(item, nn.Module | Optimizer):
                 item.zero_grad()
+            elif isinstance(item, DataLoader):  # Persistent workers may be in the middle of the user's epoch.
+                item._iterator = None
         yield snapshot
     finally:
         snapshot.restore()

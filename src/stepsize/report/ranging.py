@@ -1,4 +1,4 @@
-"""Plots of sweeps over the rate and over the length."""
+"""The plot of a range test."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from stepsize.report.tuning import ACCENT, fit_range
 from stepsize.schedules.picture import new_axes, tidy
 
 
-def draw_sweep(result: Mapping[str, Any], ax: Axes | None = None) -> Axes:
+def draw_range_test(result: Mapping[str, Any], ax: Axes | None = None) -> Axes:
     """Draw a range test, from `RangeTestResult.to_dict()`."""
     ax = ax or new_axes()
     losses = np.array(result["losses"])
@@ -27,12 +27,4 @@ def draw_sweep(result: Mapping[str, Any], ax: Axes | None = None) -> Axes:
         ax.legend(fontsize="small")
     ax.set_xscale("log")
     tidy(ax, "learning rate", "loss")
-    return ax
-
-
-def draw_horizons(scores: Mapping[int, float], ax: Axes | None = None) -> Axes:
-    """Draw final scores by length."""
-    ax = ax or new_axes()
-    ax.plot(list(scores), list(scores.values()), "o-", color=ACCENT)
-    tidy(ax, "length of the run, in updates", "final score")
     return ax

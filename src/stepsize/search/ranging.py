@@ -82,15 +82,15 @@ class RangeTestResult:
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the loss against the rate, with the suggestion and the bounds."""
-        from stepsize.report.sweep import draw_sweep
+        from stepsize.report.ranging import draw_range_test
 
-        return draw_sweep(self.to_dict(), ax)
+        return draw_range_test(self.to_dict(), ax)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a self-contained `.html` report, or the plot as `.png` or `.svg`."""
-        from stepsize.report.pages import save_sweep
+        from stepsize.report.pages import save_range_test
 
-        save_sweep(self.to_dict(), Path(path))
+        save_range_test(self.to_dict(), Path(path))
 
     def __repr__(self) -> str:
         if self.bounds is None:
