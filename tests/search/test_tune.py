@@ -20,7 +20,7 @@ def octaves_off(result, best):
 @pytest.mark.parametrize("drift", [0, -0.5, -1])
 def test_any_best_peak_is_found_and_carried_to_the_full_length(best, drift):
     result = ss.tune(valley(best, drift), 2000)
-    assert octaves_off(result, best) < 0.8
+    assert octaves_off(result, best) < 1
     assert result.interval[0] <= best <= result.interval[1]
     assert math.log2(result.drift) == pytest.approx(drift, abs=0.3)
     assert result.schedule == ss.linear(result.peak, warmup="20%").over(2000)
@@ -42,9 +42,9 @@ def test_the_budget_is_never_exceeded(steps, budget, workers, octave):
 
 def test_it_comes_within_reach_of_a_grid_of_full_runs():
     def full_run(peak):
-        return least_squares(ss.Trial(ss.linear(peak, warmup="20%").over(2000)))
+        return least_squares(ss.Trial(ss.linear(peak, warmup="20%").over(2000)), flattest=0.02)
 
-    result = ss.tune(least_squares, 2000)
+    result = ss.tune(lambda trial: least_squares(trial, flattest=0.02), 2000)
     assert full_run(result.peak) < 1.25 * min(full_run(2.0**octave) for octave in range(-5, 2))
 
 

@@ -23,7 +23,9 @@ from stepsize.search.valley import OCTAVES, SPACING, STEEPNESS, STEEPNESS_PRIOR,
 
 SLOPES: Floats = np.linspace(0.4, -1.4, 13, dtype=np.float64)
 _OVERFIT_SLOPE = -1.25  # A little past −1: a longer run at the same peak × length also has less noise.
-_OVERFIT_ONSET = 0.02  # The chance, at each doubling, that a run starts to overfit.
+_OVERFIT_ONSET = 0.007  # The chance, at each doubling, that a run starts to overfit.
+_USUAL_SLOPE, _SETTLING = -0.15, 0.1  # Short of overfitting, a slope goes this share of the way back each doubling.
+_TRUSTED_STEPS = 60  # The training loss of a shorter run is mostly luck.
 _SLOPE_WANDER, _PEAK_WANDER = 0.12, 0.2  # Standard deviations over one doubling.
 _DEPTH_POWER = -0.35  # Valleys get shallower with length, roughly by this power.
 
@@ -90,7 +92,8 @@ class Belief:
         doublings = math.log2(steps / self.steps)
         if doublings <= 0:
             return self
-        change = _normalised(_bell(SLOPES, SLOPES[:, None], _SLOPE_WANDER * math.sqrt(doublings)))
+        settled = np.where(SLOPES < -1, SLOPES, _USUAL_SLOPE + (SLOPES - _USUAL_SLOPE) * (1 - _SETTLING) ** doublings)
+        change = _normalised(_bell(SLOPES, settled[:, None], _SLOPE_WANDER * math.sqrt(doublings)))
         onset = 1 - (1 - _OVERFIT_ONSET) ** doublings
         change = (1 - onset) * change + onset * _OVERFIT_SLOPES
         jitter = max(_PEAK_WANDER * math.sqrt(doublings), SPACING / 2)
@@ -132,14 +135,14 @@ def _chance_of_overfitting(trials: Sequence[Point], scores: Valley, training: Va
         for trial in trials
         if trial.octave > best.octave and trial.training_loss < best.training_loss < math.inf
     ]
-    return min(math.sqrt(max(clashes, default=0)) / 0.3, 0.9)
+    return min(math.sqrt(max(clashes, default=0)) / 0.3, 0.9) * min(best.steps / _TRUSTED_STEPS, 1) ** 2
 
 
 def infer(points: Sequence[Point], start: float | None = None) -> Belief:
     """Return the belief at the longest length tried. `start` is the user's guess, as an octave."""
     lengths = by_length(points)
     peaks = _bell(OCTAVES, -9, 8) if start is None else _bell(OCTAVES, start, 5)
-    belief = Belief(np.outer(_bell(SLOPES, -0.15, 0.3) + 0.1, peaks), min(lengths))
+    belief = Belief(np.outer(_bell(SLOPES, _USUAL_SLOPE, 0.3) + 0.05, peaks), min(lengths))
     earlier, training_depth = None, 0.0
     for steps, trials in lengths.items():
         growth = steps / belief.steps

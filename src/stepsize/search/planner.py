@@ -98,7 +98,7 @@ class Planner:
 
     def _first_peaks(self) -> list[float]:
         if self.start is not None:
-            octaves = self.start + _STRIDE * np.arange(-1.5, 2)
+            octaves = self.start + _STRIDE * np.arange(-2.5, 3)
         else:  # The highest rates wait for a second round, unless workers would sit idle.
             octaves = _SCOUTED if self.width >= len(_SCOUTED) else _SCOUTED[:-2]
         return sorted({max(octave, self.lowest) for octave in octaves.tolist()})

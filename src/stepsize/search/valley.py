@@ -26,7 +26,7 @@ _CLARITY_PRIOR = np.array([0.6, 0.3, 0.1])
 _NOISE_STEPS = 2.0 ** np.arange(-8, 5)
 _NEIGHBOURS = 3  # Farther trials lie on plateaus, where nothing was learnt or all was lost.
 _REACH = 7.0
-_FEWEST_FOR_NOISE, _ROUGH = 6, 0.4
+_FEWEST_FOR_NOISE, _ROUGH = 6, 0.3
 _SURPRISE = 1e-4  # No one length can rule a peak out altogether.
 
 
@@ -46,7 +46,7 @@ def scatter(scores: Floats) -> float:
         max=scores[: max(best, 4)].max()
     )  # Above the untrained score, how badly a run failed is chance.
     walls = (scores[: best + 1][::-1], scores[best:])
-    wrong_way = max((np.maximum.accumulate(wall) - wall).max() for wall in walls)
+    wrong_way = np.linalg.norm(np.concatenate([np.diff(wall) for wall in walls]).clip(max=0))
     extent = float(np.ptp(scores))
     return extent if wrong_way > _ROUGH * extent else 0.0
 

@@ -10,8 +10,7 @@ from stepsize.search.drift import Point, by_length, infer
 from stepsize.search.planner import HIGHEST, Planner
 from stepsize.search.valley import scatter
 
-_FLAT_BOTTOM = 0.75  # Octaves either side of the best in which scores hardly differ.
-_EDGE_MARGIN = 1.75  # Octaves. A longer run breaks down at a lower peak, and not with every seed.
+_FLAT_BOTTOM = 1.0  # Octaves either side of the best in which scores hardly differ.
 _UNTRAINED = -22  # The octave of a peak at which a short run changes next to nothing.
 _DIRECTION = "If higher scores are better, as for an accuracy, pass maximize=True."
 
@@ -47,9 +46,11 @@ def decide(points: Sequence[Point], planner: Planner) -> Verdict:
     measured = infer(points, planner.start)
     belief, edge, bottom = measured.at(planner.steps), _edge(points), planner.lowest
     highest_tried = max(point.octave for point in points if math.isfinite(point.score))
-    best = max(min(belief.safest(), edge - _EDGE_MARGIN, highest_tried + 0.5), bottom)
-    low = max(min(belief.quantile(0.04), best - _FLAT_BOTTOM), bottom)
-    high = min(max(belief.quantile(0.96), best + _FLAT_BOTTOM), max(edge - 0.25, best))
+    # A longer run breaks down at a lower peak, so the margin grows with what was not tried.
+    margin = min(1 + 0.6 * math.log2(planner.steps / measured.steps), 1.75)
+    best = max(min(belief.safest(), edge - margin, highest_tried + 0.5), bottom)
+    low = max(min(belief.quantile(0.03), best - _FLAT_BOTTOM), bottom)
+    high = min(max(belief.quantile(0.97), best + _FLAT_BOTTOM), max(edge - 0.25, best))
     return Verdict(rounded(best), (rounded(low), rounded(high)), 2**measured.slope)
 
 
@@ -105,4 +106,4 @@ def _training_only_hurts(scouts: Sequence[Point], best: Point) -> bool:
 def _is_noise(lengths: Sequence[Sequence[Point]]) -> bool:
     """Whether the scouting scores lack a valley, and no longer length spreads wider than they do."""
     scouts, *later = (np.array([point.score for point in trials]) for trials in lengths)
-    return max(map(np.ptp, later), default=0) < 2 * scatter(scouts)
+    return max(map(np.ptp, later), default=0) < 1.5 * scatter(scouts)
