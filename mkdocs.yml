@@ -1,0 +1,37 @@
+site_name: stepsize
+site_description: Find the learning rate and schedule for a training job, and apply them exactly.
+exclude_docs: "*.py"
+theme:
+  name: material
+  font: false
+  palette: {primary: deep orange}
+  features: [content.code.copy, navigation.sections]
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            heading_level: 3
+            merge_init_into_class: true
+            members_order: source
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            filters: ["!^_", "!^on_"]
+nav:
+  - index.md
+  - Find a rate: [tuning.md, commands.md, long-searches.md, range-test.md]
+  - Apply a schedule: [schedules.md, gallery.md, choosing.md, pytorch.md, frameworks.md, migration.md]
+  - Measure and act: [sharpness.md, batch-size.md, snapshots.md]
+  - Learn from logs: [logs.md, forecast.md]
+  - Reference: [cli.md, api.md, benchmarks.md]
