@@ -29,7 +29,7 @@ plugins:
             show_source: false
             filters: ["!^_", "!^on_"]
 nav:
-  - index.md
+  - Overview: index.md
   - Find a rate: [tuning.md, commands.md, long-searches.md, range-test.md]
   - Apply a schedule: [schedules.md, gallery.md, choosing.md, pytorch.md, frameworks.md, migration.md]
   - Measure and act: [sharpness.md, batch-size.md, snapshots.md]

@@ -25,7 +25,12 @@ from stepsize.schedules.data import to_data
 from stepsize.search.trial import ScheduleLike, Trial, schedule_of
 
 with needs("keras"):
-    import keras
+    try:
+        import keras
+    except ModuleNotFoundError as error:
+        if error.name == "keras":
+            raise
+        raise ImportError(f"Keras cannot load its back end ({error}): install it, or set KERAS_BACKEND.") from None
     from keras import callbacks, ops
 
 __all__ = ["Schedule", "fit"]
@@ -52,8 +57,9 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore
         schedule: A schedule, its text form, a config or a `Trial`.
         steps: The length of the run, for a schedule that has no total of its own.
 
-    >>> float(Schedule("linear(peak=1)", steps=10)(5))
-    0.5
+    Examples:
+        >>> float(Schedule("linear(peak=1)", steps=10)(5))
+        0.5
     """
 
     def __init__(self, schedule: ScheduleLike, steps: int | None = None) -> None:

@@ -29,8 +29,9 @@ def schedule(schedule: ScheduleLike, steps: int | None = None) -> Callable[[Any]
         schedule: A schedule, its text form, a config or a `Trial`.
         steps: The length of the run, for a schedule that has no total of its own.
 
-    >>> float(schedule("linear(peak=1)", steps=10)(5))
-    0.5
+    Examples:
+        >>> float(schedule("linear(peak=1)", steps=10)(5))
+        0.5
     """
     resolved = _resolved(schedule, steps)
     if resolved.momentum:
@@ -58,9 +59,10 @@ def inject(
         steps: The length of the run, for a schedule that has no total of its own.
         **arguments: The optimizer's other arguments. One-cycle's momentum replaces `b1` or `momentum`.
 
-    >>> sgd = inject(optax.sgd, "one_cycle(peak=1)", steps=100)
-    >>> {name: round(float(value), 2) for name, value in sgd.init(jax.numpy.zeros(2)).hyperparams.items()}
-    {'learning_rate': 0.04, 'momentum': 0.95}
+    Examples:
+        >>> sgd = inject(optax.sgd, "one_cycle(peak=1)", steps=100)
+        >>> {name: round(float(value), 2) for name, value in sgd.init(jax.numpy.zeros(2)).hyperparams.items()}
+        {'learning_rate': 0.04, 'momentum': 0.95}
     """
     names = inspect.signature(optimizer).parameters if callable(optimizer) else ()
     if "learning_rate" not in names:

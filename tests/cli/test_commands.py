@@ -139,6 +139,7 @@ def test_an_exception_shows_the_users_traceback(workers):
         ([*TUNE, "job.py"], "FILE.py:FUNCTION"),
         ([*TUNE, "job.py:silent"], "returned nothing"),
         ([*TUNE, "job.py:train", "--schedule", "cosin"], "did you mean"),
+        ([*TUNE, "python", "job.py", "--lr={peak}"], "Put -- before"),
         (["tune", "job.py:train"], "--steps"),
         (["tune", "job.py:train", "--steps", "5"], "Too few"),
         (["report", "job.py"], "not a stepsize journal"),

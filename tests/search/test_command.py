@@ -125,6 +125,7 @@ def test_a_command_that_cannot_be_tuned_is_refused(arguments, message):
         ("log.txt", "{'val_loss': '0.25', 'epoch': 3}"),
         ("log.txt", "│   val_loss   │   0.25   │"),
         ("log.txt", "val_loss: 0.25 (best val_loss: 0.2)"),
+        ("log.txt", "train loss 3 | val loss 0.25 | lr 0.1"),
         ("log.txt", "val_loss tensor(0.2500)"),
         ("r.json", '\ufeff{\n "val_loss":\t0.25,"step":5}'),
         ("r.csv", "My run\n\nepoch,Val_Loss\n1,0.5\n2,0.25\n3,\n\n"),

@@ -101,6 +101,7 @@ def test_a_larger_budget_reuses_every_trial(journal):
     assert tried(second)[: len(first.trials)] == tried(first)
     assert calls == list(range(len(second.trials)))
     assert 2 < second.cost <= 3
+    assert second.trials[-1].steps > 3 * first.trials[-1].steps
 
 
 @pytest.mark.parametrize(
@@ -158,6 +159,16 @@ def test_a_config_in_a_folder_that_the_script_names_is_watched(script):
     assert "Reusing" in run(script).stderr
     config.write_text("width: 2")
     assert "small.yaml changed" in run(script).stderr
+
+
+def test_checkpoints_do_not_pile_up(journal):
+    def train(trial):
+        (trial.dir / "checkpoint").mkdir()
+        (trial.dir / "checkpoint" / "weights").touch()
+        return valley()(trial)
+
+    ss.tune(train, 2000, journal=journal)
+    assert not list(journal.parent.glob("*.trials/*"))
 
 
 def test_a_journal_in_use_is_refused(journal):

@@ -60,6 +60,26 @@ def test_it_stays_clear_of_the_edge():
     assert 0.002 < result.peak < 0.008
 
 
+def test_a_wrecked_model_with_a_lucky_score_is_not_followed():
+    def fine_tune(trial):
+        noise = np.random.default_rng(trial.number)
+        learnt = max(1 - 60 / trial.steps, 0) * math.exp(-(math.log2(trial.peak / 6e-4) ** 2) / 8)
+        for t in range(trial.steps):
+            trial.report(1.6 + 0.01 * (-1) ** t + (min(200 * trial.peak**1.5, 1) - learnt) * t / trial.steps)
+        return 0.18 + learnt + (noise.uniform(0, 0.05) if trial.peak > 0.01 else 0)
+
+    assert octaves_off(ss.tune(fine_tune, 300, maximize=True), 6e-4) < 2
+
+
+def test_a_loss_that_rises_as_the_job_learns_does_no_harm():
+    def adversarial(trial):
+        for t in range(trial.steps):
+            trial.report(0.7 + 0.01 * (-1) ** t + min(trial.peak * t * 100, 0.5))
+        return valley()(trial)
+
+    assert octaves_off(ss.tune(adversarial, 2000), 3e-3) < 1.5
+
+
 def test_a_network_that_dies_marks_the_edge_like_one_that_diverges():
     def train(trial):
         return 2.3 if trial.peak > 0.6 else 2.3 / (1 + (trial.peak * trial.steps) ** 0.5)

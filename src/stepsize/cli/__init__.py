@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import stepsize
-from stepsize.cli import forecast, inspect, range_test, report, show, tune
+from stepsize.cli import common, forecast, inspect, range_test, report, show, tune
 
 app = typer.Typer(
     help="Find the learning rate and schedule for a training job.",
@@ -46,4 +46,7 @@ def _with_ray_address(words: list[str]) -> list[str]:
 
 def main() -> None:
     """Run the command line."""
+    if "--" not in sys.argv and {"{peak}", "{schedule}"} & {word.rpartition("=")[2] for word in sys.argv}:
+        typer.echo("Error: Put -- before the command, as in: stepsize tune --steps N -- python train.py ...", err=True)
+        sys.exit(common.Exit.BAD_INPUT)
     app(_with_ray_address(sys.argv[1:]), prog_name="stepsize")

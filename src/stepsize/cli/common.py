@@ -30,6 +30,12 @@ Steps = Annotated[str | None, typer.Option("--steps", metavar="N", help="Optimiz
 StepsPerEpoch = Annotated[
     int | None, typer.Option("--steps-per-epoch", metavar="N", min=1, help="Optimizer updates in an epoch.")
 ]
+RunName = Annotated[str | None, typer.Option("--run", metavar="NAME", help="Only the runs with this in their name.")]
+StepColumn = Annotated[
+    str | None, typer.Option("--step", metavar="COLUMN", help="The column of steps; 'row' counts the rows.")
+]
+RateColumn = Annotated[str | None, typer.Option("--rate", metavar="COLUMN", help="The column of learning rates.")]
+LossColumn = Annotated[str | None, typer.Option("--loss", metavar="COLUMN", help="The column of losses.")]
 PICTURES = (".png", ".svg")
 
 

@@ -8,7 +8,6 @@ import typer
 
 import stepsize as ss
 from stepsize.cli import common
-from stepsize.cli.inspect import LossColumn, RateColumn, RunName, StepColumn
 from stepsize.schedules import picture
 
 if TYPE_CHECKING:
@@ -31,10 +30,10 @@ def forecast(
     warmup: Annotated[
         str | None, typer.Option(metavar="N", help="The runs' warm-up, for logs that begin after it.")
     ] = None,
-    run: RunName = None,
-    step: StepColumn = None,
-    rate: RateColumn = None,
-    loss: LossColumn = None,
+    run: common.RunName = None,
+    step: common.StepColumn = None,
+    rate: common.RateColumn = None,
+    loss: common.LossColumn = None,
     steps_per_epoch: common.StepsPerEpoch = None,
     plot: common.Plot = None,
     as_json: common.Json = False,

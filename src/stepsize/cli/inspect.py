@@ -15,22 +15,15 @@ if TYPE_CHECKING:
 
     from stepsize.runs import Audit
 
-RunName = Annotated[str | None, typer.Option("--run", metavar="NAME", help="Only the runs with this in their name.")]
-StepColumn = Annotated[
-    str | None, typer.Option("--step", metavar="COLUMN", help="The column of steps; 'row' counts the rows.")
-]
-RateColumn = Annotated[str | None, typer.Option("--rate", metavar="COLUMN", help="The column of learning rates.")]
-LossColumn = Annotated[str | None, typer.Option("--loss", metavar="COLUMN", help="The column of losses.")]
-
 _MOST_PLOTTED = 6
 
 
 def inspect(
     log: Annotated[Path, typer.Argument(metavar="LOG", help="A log file, or the folder that a trainer wrote.")],
-    run: RunName = None,
-    step: StepColumn = None,
-    rate: RateColumn = None,
-    loss: LossColumn = None,
+    run: common.RunName = None,
+    step: common.StepColumn = None,
+    rate: common.RateColumn = None,
+    loss: common.LossColumn = None,
     steps_per_epoch: common.StepsPerEpoch = None,
     plot: common.Plot = None,
     as_json: common.Json = False,

@@ -58,7 +58,7 @@ def print_result(result: "TuneResult", as_json: bool, command: str | None = None
         cells = [*[shape] * several, f"{trial.steps:,}", f"{trial.peak:g}", score, f"{trial.seconds:.1f}"]
         table.add_row(str(trial.number), *cells)
     Console().print(table)
-    typer.echo(f"\n{'Higher' if settings.maximize else 'Lower'} scores are better.")
+    typer.echo()
     for schedule, best in result.candidates if several else ():
         typer.echo(f"{best:>12.6g}  {schedule}")
     summary = str(result)

@@ -142,6 +142,8 @@ def _default_journal(
         except JournalMismatchError:
             continue
         return path
+    _HOME.mkdir(exist_ok=True)
+    (_HOME / ".gitignore").write_text("*\n")
     if existing:
         typer.echo("The job has been edited, so the search starts afresh; --same-job would reuse its trials.", err=True)
     return _HOME / f"{stem}-{len(existing) + 1}.jsonl"

@@ -53,10 +53,11 @@ class adam_warmup(AdamWarmup):
         schedule: A schedule without a warm-up of its own.
         beta2: The second of the optimizer's `betas`.
 
-    >>> import stepsize as ss
-    >>> schedule = adam_warmup(ss.cosine(1), beta2=0.99).over(1000)
-    >>> schedule.warmup_steps, schedule([100, 200, 600]).tolist()
-    (200, [0.5, 1.0, 0.5])
+    Examples:
+        >>> import stepsize as ss
+        >>> schedule = adam_warmup(ss.cosine(1), beta2=0.99).over(1000)
+        >>> schedule.warmup_steps, schedule([100, 200, 600]).tolist()
+        (200, [0.5, 1.0, 0.5])
     """
 
     def _check(self) -> None:
@@ -89,9 +90,10 @@ class radam_warmup(AdamWarmup):
         schedule: The schedule that RAdam would be given.
         beta2: The second of the optimizer's `betas`.
 
-    >>> import stepsize as ss
-    >>> radam_warmup(ss.constant(1))([4, 5, 1000, 10_000]).round(3).tolist()
-    [0.0, 0.026, 0.646, 1.0]
+    Examples:
+        >>> import stepsize as ss
+        >>> radam_warmup(ss.constant(1))([4, 5, 1000, 10_000]).round(3).tolist()
+        [0.0, 0.026, 0.646, 1.0]
     """
 
     @property

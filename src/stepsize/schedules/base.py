@@ -20,6 +20,7 @@ from stepsize.schedules.lengths import Length, Span, UnresolvedError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from numpy.typing import NDArray
 
 ArrayT = TypeVar("ArrayT")
 FAMILIES: dict[str, type["Schedule"]] = {}
@@ -51,12 +52,13 @@ def _checks(family: type["Schedule"]) -> dict[str, arguments.Check]:
 class Schedule(ABC):
     """A rate for each count `t` of finished updates: immutable, comparable and serialisable.
 
-    >>> import stepsize as ss
-    >>> schedule = ss.linear(peak=1, warmup="20%").over(10)
-    >>> schedule(1), schedule(6)
-    (0.5, 0.5)
-    >>> print(schedule)
-    linear(peak=1, warmup=20%).over(10)
+    Examples:
+        >>> import stepsize as ss
+        >>> schedule = ss.linear(peak=1, warmup="20%").over(10)
+        >>> schedule(1), schedule(6)
+        (0.5, 0.5)
+        >>> print(schedule)
+        linear(peak=1, warmup=20%).over(10)
     """
 
     span: Span = field(default=Span(), kw_only=True)
@@ -146,7 +148,7 @@ class Schedule(ABC):
     @overload
     def __call__(self, t: float) -> float: ...
     @overload
-    def __call__(self, t: range | list[int]) -> np.typing.NDArray[np.float64]: ...
+    def __call__(self, t: range | list[int]) -> "NDArray[np.float64]": ...
     @overload
     def __call__(self, t: ArrayT) -> ArrayT: ...
     def __call__(self, t: Any) -> Any:

@@ -58,11 +58,12 @@ def rescale(
         warmup: The warm-up to add if the rate rises and the schedule has none; it starts from the old
             rate. Left out, it is 5% of the run, or 200 updates if the schedule needs no total. 0 adds none.
 
-    >>> import stepsize as ss
-    >>> print(rescale(ss.cosine(0.1).over(8000), 64, to=256, optimizer="sgd"))
-    cosine(peak=0.4, warmup=5%, warmup_from=25%).over(2000, samples_per_step=256)
-    >>> print(rescale(ss.cosine(1e-3, warmup=400).over(8000), 64, to=256, optimizer="adam"))
-    cosine(peak=0.002, warmup=100).over(2000, samples_per_step=256)
+    Examples:
+        >>> import stepsize as ss
+        >>> print(rescale(ss.cosine(0.1).over(8000), 64, to=256, optimizer="sgd"))
+        cosine(peak=0.4, warmup=5%, warmup_from=25%).over(2000, samples_per_step=256)
+        >>> print(rescale(ss.cosine(1e-3, warmup=400).over(8000), 64, to=256, optimizer="adam"))
+        cosine(peak=0.002, warmup=100).over(2000, samples_per_step=256)
     """
     schedule = parse(schedule)
     old, new = original_batch_size(schedule, batch_size), arguments.count("to", to)

@@ -92,9 +92,10 @@ class Wrapper(Schedule):
 class clamp(Wrapper):
     """Keep a schedule between two rates, warm-up included.
 
-    >>> import stepsize as ss
-    >>> clamp(ss.linear(1), low=0.3, high=0.6).over(4)(range(5)).tolist()
-    [0.6, 0.6, 0.5, 0.3, 0.3]
+    Examples:
+        >>> import stepsize as ss
+        >>> clamp(ss.linear(1), low=0.3, high=0.6).over(4)(range(5)).tolist()
+        [0.6, 0.6, 0.5, 0.3, 0.3]
     """
 
     low: Number = 0.0
@@ -130,9 +131,10 @@ class clamp(Wrapper):
 class repeat(Wrapper):
     """Start a schedule again every `period`. Its shares refer to one period.
 
-    >>> import stepsize as ss
-    >>> repeat(ss.linear(1), period=2)(range(5)).tolist()
-    [1.0, 0.5, 1.0, 0.5, 1.0]
+    Examples:
+        >>> import stepsize as ss
+        >>> repeat(ss.linear(1), period=2)(range(5)).tolist()
+        [1.0, 0.5, 1.0, 0.5, 1.0]
     """
 
     period: Period
@@ -185,9 +187,10 @@ class Group(Schedule):
 class product(Group):
     """Multiply schedules; also written `a * b`, and `0.5 * a` to scale one.
 
-    >>> import stepsize as ss
-    >>> (ss.linear(1) * ss.step(1, every=2, gamma=0.5)).over(4)(range(4)).tolist()
-    [1.0, 0.75, 0.25, 0.125]
+    Examples:
+        >>> import stepsize as ss
+        >>> (ss.linear(1) * ss.step(1, every=2, gamma=0.5)).over(4)(range(4)).tolist()
+        [1.0, 0.75, 0.25, 0.125]
     """
 
     def _check(self) -> None:
@@ -250,9 +253,10 @@ class chain(Group):
         lengths: One for each part; the last may be left out, and then takes the rest of the run.
             Without `lengths`, the parts' own totals are used.
 
-    >>> import stepsize as ss
-    >>> chain([ss.constant(1), ss.linear(0.5)], lengths=["50%"]).over(4)(range(5)).tolist()
-    [1.0, 1.0, 0.5, 0.25, 0.0]
+    Examples:
+        >>> import stepsize as ss
+        >>> chain([ss.constant(1), ss.linear(0.5)], lengths=["50%"]).over(4)(range(5)).tolist()
+        [1.0, 1.0, 0.5, 0.25, 0.0]
     """
 
     lengths: Lengths = ()

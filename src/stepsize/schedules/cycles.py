@@ -22,8 +22,9 @@ class restarts(Family):
 
     Cycle i lasts period · period_mult^i, and its height above the floor is scaled by peak_mult^i.
 
-    >>> restarts(1, period=10, period_mult=2).over(70).cycle_ends
-    [10, 30, 70]
+    Examples:
+        >>> restarts(1, period=10, period_mult=2).over(70).cycle_ends
+        [10, 30, 70]
     """
 
     period: Period = REQUIRED
@@ -69,8 +70,9 @@ class cyclical(Family):
 
     `"triangular2"` halves the height each cycle, and `"exp_range"` scales it by gamma^s.
 
-    >>> cyclical(1, floor=0, half_cycle=2, mode="triangular2")(range(7)).tolist()
-    [0.0, 0.5, 1.0, 0.5, 0.0, 0.25, 0.5]
+    Examples:
+        >>> cyclical(1, floor=0, half_cycle=2, mode="triangular2")(range(7)).tolist()
+        [0.0, 0.5, 1.0, 0.5, 0.0, 0.25, 0.5]
     """
 
     floor: Level = 0.0

@@ -19,8 +19,9 @@ from stepsize.schedules.shapes import ShapeName
 class constant(Family):
     """Stay at the peak.
 
-    >>> constant(0.1, warmup=4)([0, 2, 4, 1000]).tolist()
-    [0.0, 0.05, 0.1, 0.1]
+    Examples:
+        >>> constant(0.1, warmup=4)([0, 2, 4, 1000]).tolist()
+        [0.0, 0.05, 0.1, 0.1]
     """
 
     _length_names = ("warmup",)
@@ -37,8 +38,9 @@ class constant(Family):
 class step(Family):
     """Cut the rate at regular intervals: peak · gamma^⌊s / every⌋.
 
-    >>> step(1, every=10, gamma=0.5)([9, 10, 20]).tolist()
-    [1.0, 0.5, 0.25]
+    Examples:
+        >>> step(1, every=10, gamma=0.5)([9, 10, 20]).tolist()
+        [1.0, 0.5, 0.25]
     """
 
     every: Period = REQUIRED
@@ -63,8 +65,9 @@ class step(Family):
 class multistep(Family):
     """Cut the rate at given updates: peak · gamma^(number of milestones ≤ t).
 
-    >>> multistep(1, ["50%", "75%"], gamma=0.5).over(100)([49, 50, 75]).tolist()
-    [1.0, 0.5, 0.25]
+    Examples:
+        >>> multistep(1, ["50%", "75%"], gamma=0.5).over(100)([49, 50, 75]).tolist()
+        [1.0, 0.5, 0.25]
     """
 
     milestones: Lengths = REQUIRED
@@ -92,8 +95,9 @@ class exponential(Family):
 
     Give one of `k`, `gamma` = e^(−k), or `final`, the rate at the end of the run.
 
-    >>> round(exponential(1, final="1%").over(100)(50), 12)
-    0.1
+    Examples:
+        >>> round(exponential(1, final="1%").over(100)(50), 12)
+        0.1
     """
 
     k: Number | None = None
@@ -127,8 +131,9 @@ class exponential(Family):
 class inverse_time(Family):
     """Fall like a power of time: peak / (1 + ks)^power.
 
-    >>> inverse_time(1, k=0.1)([0, 10, 30]).tolist()
-    [1.0, 0.5, 0.25]
+    Examples:
+        >>> inverse_time(1, k=0.1)([0, 10, 30]).tolist()
+        [1.0, 0.5, 0.25]
     """
 
     k: Number = REQUIRED
@@ -145,8 +150,9 @@ class inverse_time(Family):
 class linear(Family):
     """Fall in a straight line: floor + (peak − floor)(1 − u).
 
-    >>> linear(1).over(4)(range(5)).tolist()
-    [1.0, 0.75, 0.5, 0.25, 0.0]
+    Examples:
+        >>> linear(1).over(4)(range(5)).tolist()
+        [1.0, 0.75, 0.5, 0.25, 0.0]
     """
 
     _length_names = ("warmup",)
@@ -159,8 +165,9 @@ class linear(Family):
 class polynomial(Family):
     """Fall like a power of what is left: floor + (peak − floor)(1 − u)^power.
 
-    >>> polynomial(1, power=2).over(4)([0, 2, 4]).tolist()
-    [1.0, 0.25, 0.0]
+    Examples:
+        >>> polynomial(1, power=2).over(4)([0, 2, 4]).tolist()
+        [1.0, 0.25, 0.0]
     """
 
     power: Positive = 1.0
@@ -175,8 +182,9 @@ class polynomial(Family):
 class cosine(Family):
     """Fall along half a cosine: floor + (peak − floor)(1 + cos πu) / 2.
 
-    >>> cosine(1, warmup=10).over(100)([10, 55, 100, 145]).tolist()
-    [1.0, 0.5, 0.0, 0.0]
+    Examples:
+        >>> cosine(1, warmup=10).over(100)([10, 55, 100, 145]).tolist()
+        [1.0, 0.5, 0.0, 0.0]
     """
 
     _length_names = ("warmup",)
@@ -189,8 +197,9 @@ class cosine(Family):
 class decay(Family):
     """Fall along any shape, such as one added with `shape`: floor + (peak − floor) · shape(u).
 
-    >>> decay(1, shape="sqrt").over(4)([0, 1, 4]).tolist()
-    [1.0, 0.5, 0.0]
+    Examples:
+        >>> decay(1, shape="sqrt").over(4)([0, 1, 4]).tolist()
+        [1.0, 0.5, 0.0]
     """
 
     shape: ShapeName = REQUIRED
@@ -208,8 +217,9 @@ class decay(Family):
 class inverse_sqrt(Family):
     """Fall like the inverse square root of time: peak · √(warmup / t).
 
-    >>> inverse_sqrt(1, warmup=100)([50, 100, 400]).tolist()
-    [0.5, 1.0, 0.5]
+    Examples:
+        >>> inverse_sqrt(1, warmup=100)([50, 100, 400]).tolist()
+        [0.5, 1.0, 0.5]
     """
 
     warmup: Period = REQUIRED
@@ -226,8 +236,9 @@ class inverse_sqrt(Family):
 class noam(Schedule):
     """The Transformer schedule: factor · d_model^−½ · min(t^−½, t · warmup^−3/2).
 
-    >>> noam(d_model=64, warmup=4)([0, 4, 16]).tolist()
-    [0.0, 0.0625, 0.03125]
+    Examples:
+        >>> noam(d_model=64, warmup=4)([0, 4, 16]).tolist()
+        [0.0, 0.0625, 0.03125]
     """
 
     d_model: Count

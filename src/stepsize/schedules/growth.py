@@ -140,10 +140,11 @@ class grow_batch(Growth):
         optimizer: `"sgd"`, `"adam"`, `"adamw"` or `"rmsprop"`.
         multiple_of: Every batch size is a multiple of this, such as the number of processes.
 
-    >>> import stepsize as ss
-    >>> growth = grow_batch(ss.step(1, every=8, gamma=0.5).over(32), 10, largest=40, optimizer="sgd")
-    >>> growth.total, growth.batch_sizes([0, 8, 12, 14]).tolist(), growth([0, 8, 12, 14]).tolist()
-    (16, [10.0, 20.0, 40.0, 40.0], [1.0, 1.0, 1.0, 0.5])
+    Examples:
+        >>> import stepsize as ss
+        >>> growth = grow_batch(ss.step(1, every=8, gamma=0.5).over(32), 10, largest=40, optimizer="sgd")
+        >>> growth.total, growth.batch_sizes([0, 8, 12, 14]).tolist(), growth([0, 8, 12, 14]).tolist()
+        (16, [10.0, 20.0, 40.0, 40.0], [1.0, 1.0, 1.0, 0.5])
     """
 
     @property

@@ -29,8 +29,9 @@ def _start_of_last(schedule: Family, name: str) -> int:
 class wsd(Family):
     """Warm-up, stable, decay: flat at the peak, then a `"linear"`, `"cosine"` or `"sqrt"` (1 − √u) cooldown.
 
-    >>> wsd(1, cooldown=0.4).over(10)(range(6, 11)).tolist()
-    [1.0, 0.75, 0.5, 0.25, 0.0]
+    Examples:
+        >>> wsd(1, cooldown=0.4).over(10)(range(6, 11)).tolist()
+        [1.0, 0.75, 0.5, 0.25, 0.0]
     """
 
     warmup: Length = 0
@@ -64,9 +65,10 @@ class one_cycle(Family):
         down: The shape of the falls.
         momentum_range: Momentum at the peak and at the ends; `[]` leaves the optimizer's alone.
 
-    >>> cycle = one_cycle(1).over(100)
-    >>> cycle([0, 30, 100]).tolist(), cycle.momentum([0, 30, 100]).tolist()
-    ([0.04, 1.0, 0.0], [0.95, 0.85, 0.95])
+    Examples:
+        >>> cycle = one_cycle(1).over(100)
+        >>> cycle([0, 30, 100]).tolist(), cycle.momentum([0, 30, 100]).tolist()
+        ([0.04, 1.0, 0.0], [0.95, 0.85, 0.95])
     """
 
     warmup: Length = "30%"
@@ -163,8 +165,9 @@ class piecewise(Schedule):
         points: `(position, rate)` pairs in order, or a mapping. A position is any length.
         shape: `"linear"`, `"cosine"`, `"step"`, `"exponential"` and so on; or a list, one for each gap.
 
-    >>> piecewise({0: 0, 10: 1, "100%": 0.5}).over(20)([5, 10, 15]).tolist()
-    [0.5, 1.0, 0.75]
+    Examples:
+        >>> piecewise({0: 0, 10: 1, "100%": 0.5}).over(20)([5, 10, 15]).tolist()
+        [0.5, 1.0, 0.75]
     """
 
     points: Annotated[Any, _points]

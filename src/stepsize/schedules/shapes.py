@@ -54,12 +54,13 @@ def shape(formula: Callable[[Array, Any], Array]) -> Shape:
     `formula(u, xp)` maps progress `u`, from 0 to 1, to a height between 1 (the peak) and 0 (the
     floor). `xp` is the array library in use. A rising phase, such as warm-up, plays it backwards.
 
-    >>> import stepsize as ss
-    >>> @ss.shape
-    ... def circle(u, xp):
-    ...     return xp.sqrt(1 - u**2)
-    >>> ss.parse("decay(peak=1, shape=circle).over(5)")(3)
-    0.8
+    Examples:
+        >>> import stepsize as ss
+        >>> @ss.shape
+        ... def circle(u, xp):
+        ...     return xp.sqrt(1 - u**2)
+        >>> ss.parse("decay(peak=1, shape=circle).over(5)")(3)
+        0.8
     """
     name = formula.__name__.lower()
     if name in _BUILT_IN or not name.isidentifier():

@@ -20,10 +20,11 @@ _QUOTED_OR_MEASURE = re.compile(
 def parse(source: str | Mapping[Any, Any] | Schedule) -> Schedule:
     """Read a schedule from its text form, or from a mapping such as a Hydra config.
 
-    >>> parse("cosine(3e-4, warmup=5%).over(1e4)")
-    ss.cosine(peak=3e-4, warmup="5%").over(10000)
-    >>> parse({"family": "cosine", "peak": "3e-4", "warmup": 0.05, "over": 10_000})
-    ss.cosine(peak=3e-4, warmup="5%").over(10000)
+    Examples:
+        >>> parse("cosine(3e-4, warmup=5%).over(1e4)")
+        ss.cosine(peak=3e-4, warmup="5%").over(10000)
+        >>> parse({"family": "cosine", "peak": "3e-4", "warmup": 0.05, "over": 10_000})
+        ss.cosine(peak=3e-4, warmup="5%").over(10000)
     """
     if isinstance(source, Schedule):
         return source
@@ -31,6 +32,8 @@ def parse(source: str | Mapping[Any, Any] | Schedule) -> Schedule:
         return from_data(source)
     if source is None:
         raise TypeError("Expected a schedule, not None. A search that was inconclusive has none: see result.reason.")
+    if hasattr(source, "schedule"):
+        raise TypeError(f"Expected a schedule, not a {type(source).__name__}: pass its .schedule.")
     if not isinstance(source, str):
         raise TypeError(
             f"Expected a schedule, its text form or a mapping, such as ss.cosine(3e-4), not {source!r:.80}."

@@ -15,7 +15,7 @@ from stepsize.schedules.arguments import unknown
 from stepsize.search import sources
 from stepsize.search.metrics import read_metric
 from stepsize.search.running import TrialFailedError
-from stepsize.search.trial import Trial, TrialNotObeyedError
+from stepsize.search.trial import LOG, Trial, TrialNotObeyedError
 
 PLACEHOLDERS = ("peak", "steps", "warmup", "seed", "schedule", "dir")
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
@@ -66,7 +66,7 @@ class Command:
 
     def __call__(self, trial: Trial) -> float:
         """Run the program for one trial, keeping its output in the trial's folder."""
-        log = trial.dir / "log.txt"
+        log = trial.dir / LOG
         source = self.folder / _fill(self.result_file, trial, str(trial.dir)) if self.result_file else log
         before = source.stat().st_mtime_ns if source != log and source.exists() else None
         with (

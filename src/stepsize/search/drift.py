@@ -117,6 +117,24 @@ def by_length(points: Sequence[Point]) -> dict[int, list[Point]]:
     return {steps: list(group) for steps, group in groupby(ordered, key=lambda point: point.steps)}
 
 
+def without_luck(points: Sequence[Point], too_high: float) -> list[Point]:
+    """Count as diverged the trials whose training loss ended above `too_high`, whatever they scored.
+
+    A wrecked model's accuracy is chance, which may beat that of one that has barely begun to learn. Trials
+    whose scores go on improving are spared, for the sake of jobs whose loss rises as they learn.
+    """
+    kept = []
+    for trials in by_length(points).values():
+        best, wrecked = math.inf, False
+        fittest = min(trials, key=lambda trial: trial.training_loss)
+        for trial in trials:
+            is_high = too_high < trial.training_loss < math.inf and trial.octave >= fittest.octave
+            wrecked = is_high and (wrecked or trial.score >= best)
+            kept.append(trial._replace(score=math.inf, training_loss=math.inf) if wrecked else trial)
+            best = min(best, trial.score)
+    return kept
+
+
 def _slopes_given_gain(earlier: Valley | None, later: Valley, doublings: float) -> Floats | float:
     if not (earlier and earlier.depth and later.depth):
         return 1.0
@@ -143,12 +161,12 @@ def infer(points: Sequence[Point], start: float | None = None) -> Belief:
     lengths = by_length(points)
     peaks = _bell(OCTAVES, -9, 8) if start is None else _bell(OCTAVES, start, 5)
     belief = Belief(np.outer(_bell(SLOPES, _USUAL_SLOPE, 0.3) + 0.05, peaks), min(lengths))
-    earlier, training_depth = None, 0.0
+    earlier, training_depth, untrained = None, 0.0, lengths[min(lengths)][0].score
     for steps, trials in lengths.items():
         growth = steps / belief.steps
         shallower = growth**_DEPTH_POWER
-        hints = (earlier.depth * shallower, earlier.noise) if earlier else ()
-        scores = fit_valley(tuple((t.octave, t.score) for t in trials), *hints)
+        hints = (earlier.depth * shallower, earlier.noise) if earlier else (0.0, 0.0)
+        scores = fit_valley(tuple((t.octave, t.score) for t in trials), *hints, untrained)
         training = fit_valley(tuple((t.octave, t.training_loss) for t in trials), training_depth * shallower)
         belief = belief.at(steps).given(scores.likelihood, _slopes_given_gain(earlier, scores, math.log2(growth)))
         if earlier:  # The scouting runs are too short for their training losses to mean much.

@@ -25,8 +25,9 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 def _last_named(lines: Iterable[str], metric: str) -> str | None:
-    pattern = re.compile(rf"(?<![\w/.-]){re.escape(metric)}{_VALUE}", re.IGNORECASE)
-    wanted, last, record = metric.lower(), None, None
+    words = _plain(metric).split("_")
+    pattern = re.compile(rf"(?<![\w/.-]){'[_ ]'.join(map(re.escape, words))}{_VALUE}", re.IGNORECASE)
+    wanted, last, record = words[0], None, None
     for line in lines:
         for match in pattern.finditer(line) if wanted in line.lower() else ():
             if _RECORD.search(line, max(match.start() - 10, 0), match.start()):

@@ -1,6 +1,6 @@
 """Which trials to run next: a pure function of the trials so far and the updates left.
 
-A first, very short length scouts the whole range of peaks. Each later length is about four times
+A first, very short length scouts the whole range of peaks. Each later length is about five times
 longer and brackets the expected best peak with a few trials. The last takes most of the budget,
 because a long trial says far more about the full run than several short ones.
 """
@@ -21,7 +21,7 @@ _STRIDE = 3
 _SCOUTED = np.arange(-23.0, 5, _STRIDE)  # 1e-7 to 16.
 _SCOUT_SHARE = 1 / 96  # Of the budget, for each scouting trial.
 _SHORTEST = 4
-_GROWTH = 4.0
+_GROWTH = 5.0
 _MOST_A_LENGTH = 10
 _UNSURE = 3.0  # Octaves. A wider belief gets more trials before the length grows.
 
@@ -88,6 +88,8 @@ class Planner:
     def _longer_lengths(self, steps: int, left: int) -> list[int]:
         """Return the lengths after `steps` that `left` updates pay for."""
         middle, last = self._counts
+        if left < 1.4 * steps * last:  # A budget that was raised: two longer trials beat more of the same.
+            last = 2
         for count in range(1, 64):
             longest = min(left // (last + middle * sum(_GROWTH**-i for i in range(1, count))), self.steps)
             if longest <= 1.6 * steps * _GROWTH**count:

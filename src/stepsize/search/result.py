@@ -95,19 +95,20 @@ class TuneResult:
             save(self.schedule, path)
 
     def __repr__(self) -> str:
-        spent = f"{len(self.trials)} trials cost {self.cost:.2f} full runs"
+        spent = f"{len(self.trials)} trial{'s' * (len(self.trials) != 1)} cost {self.cost:.2f} full runs"
         spent += "; the search ended early." if self.interrupted else "."
         if self.interval is None:
             return f"Inconclusive: {self.reason}\n{spent}"
         low, high = self.interval
-        return f"Best peak {self.peak:g}; from {low:g} to {high:g} is about as good. {spent}\n{self.code}"
+        aim = f"{'highest' if self.settings.maximize else 'lowest'} {self.settings.metric or 'score'}"
+        return f"Best peak {self.peak:g} for the {aim}; {low:g} to {high:g} is about as good.\n{spent}\n{self.code}"
 
 
 def conclude(settings: Settings, trials: Sequence[TrialRecord], *, interrupted: bool = False) -> TuneResult:
     """Turn finished trials into a result."""
     trials = tuple(sorted(trials, key=lambda trial: trial.number))
     points = [settings.points(trials, shape) for shape in range(len(settings.shapes))]
-    doubts = [doubt(some, settings.planner(shape)) for shape, some in enumerate(points)]
+    doubts = [doubt(some, settings.planner(shape), settings.maximize) for shape, some in enumerate(points)]
     verdicts = {shape: decide(points[shape], settings.planner(shape)) for shape, why in enumerate(doubts) if not why}
     if not verdicts:
         return TuneResult(settings, trials, reason=doubts[0], interrupted=interrupted)

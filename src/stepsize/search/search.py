@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +17,7 @@ from stepsize.search.planner import LEAST_UPDATES
 from stepsize.search.record import BlowUp, Outcome, Request, TrialRecord, higher_is_better, outcome_of, score_of
 from stepsize.search.result import TuneResult, conclude
 from stepsize.search.settings import Settings, read_shapes
-from stepsize.search.trial import Trial
+from stepsize.search.trial import LOG, Trial
 from stepsize.search.verdict import rounded
 
 _FEWEST_STEPS = 20
@@ -48,12 +49,13 @@ class Search:
     Args:
         job: The training function, if there is one here, so that the journal can tell when it is edited.
 
-    >>> with Search(steps=1000) as search:
-    ...     while trials := search.ask():
-    ...         for trial in trials:
-    ...             search.tell(trial, math.log(trial.peak / 0.01) ** 2)
-    >>> 0.005 < search.result().peak < 0.02
-    True
+    Examples:
+        >>> with Search(steps=1000) as search:
+        ...     while trials := search.ask():
+        ...         for trial in trials:
+        ...             search.tell(trial, math.log(trial.peak / 0.01) ** 2)
+        >>> 0.005 < search.result().peak < 0.02
+        True
     """
 
     def __init__(
@@ -144,8 +146,7 @@ class Search:
         if self._journal:
             self._journal.add_trial(record, () if self._state.trials else self._changed_by_running())
         self._state.trials[record.number] = record
-        if self._scratch:
-            shutil.rmtree(self._scratch / f"{record.number:03}", ignore_errors=True)
+        _clear(self._folder() / f"{record.number:03}")
 
     def result(self) -> TuneResult:
         """Return the best answer so far."""
@@ -197,3 +198,14 @@ class Search:
         now = fingerprint.of_job(self._job) if self._job else {}
         changed = [name for name, digest in self._state.job.items() if now.get(name) != digest]
         return [name for name in changed if now and not name.startswith(sources.SOURCE)]
+
+
+def _clear(folder: Path) -> None:
+    """Remove a finished trial's checkpoints, which would fill a disk, and keep only its log."""
+    for path in set(folder.glob("*")) - {folder / LOG}:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()

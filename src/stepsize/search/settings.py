@@ -9,7 +9,7 @@ from typing import Any
 
 from stepsize.schedules import Schedule, linear, parse
 from stepsize.schedules.data import from_data, to_data
-from stepsize.search.drift import Point
+from stepsize.search.drift import Point, without_luck
 from stepsize.search.planner import HIGHEST, LOWEST, Planner
 from stepsize.search.record import TrialRecord
 
@@ -62,16 +62,18 @@ class Settings:
 
     def points(self, trials: Sequence[TrialRecord], shape: int) -> list[Point]:
         """Return one shape's trials as the model sees them."""
-        return [
+        own = sorted((trial for trial in trials if trial.shape == shape), key=lambda trial: (trial.steps, trial.peak))
+        points = [
             Point(
                 round(64 * math.log2(trial.peak)) / 64,  # Undoes the rounding of the peak.
                 trial.steps,
                 math.inf if trial.score is None else -trial.score if self.maximize else trial.score,
                 math.inf if trial.training_loss is None else trial.training_loss,
             )
-            for trial in trials
-            if trial.shape == shape
+            for trial in own
         ]
+        untrained = [loss for trial in own[:3] for loss in trial.curve if loss is not None]  # At the lowest peaks.
+        return without_luck(points, 2 * max(untrained) - min(untrained)) if len(set(untrained)) > 1 else points
 
 
 def _lowest_octave(shape: Schedule) -> float:

@@ -10,6 +10,8 @@ from typing import Any, SupportsFloat, TypeAlias
 
 from stepsize.schedules import Schedule, parse
 
+LOG = "log.txt"
+"""The one file in a trial's folder that outlasts the trial, when there is a journal."""
 _NON_FINITE_IN_A_ROW = 3  # Mixed precision survives a stray overflow.
 _SKIPPED_UPDATES = 32  # It also skips some updates while its loss scale settles.
 _running: ContextVar["Trial | None"] = ContextVar("trial", default=None)
@@ -74,7 +76,7 @@ class Trial:
 
     @property
     def dir(self) -> Path:
-        """A scratch folder of this trial's own, made on first use."""
+        """A scratch folder of this trial's own. A search empties it when the trial is over."""
         if self._dir is None:
             self._dir = Path(tempfile.mkdtemp(prefix="stepsize-"))
         self._dir.mkdir(parents=True, exist_ok=True)

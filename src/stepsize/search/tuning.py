@@ -111,7 +111,7 @@ def tune(
         if executor is None:
             executor = stack.enter_context(LocalWorkers(workers) if workers > 1 else ThisProcess())
         spent = sum(trial.updates for trial in search.trials)
-        bar = stack.enter_context(SearchProgress(search.updates, spent, progress))
+        bar = stack.enter_context(SearchProgress(search.updates, spent, min(workers, 3), progress))
         if search.trials and progress is not False:
             bar.note(f"Reusing {len(search.trials)} finished trials from {journal}")
         try:

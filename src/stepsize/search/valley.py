@@ -63,20 +63,28 @@ class Valley:
 
 
 @lru_cache(maxsize=64)
-def fit_valley(trials: tuple[tuple[float, float], ...], depth_hint: float = 0.0, noise: float = 0.0) -> Valley:
+def fit_valley(
+    trials: tuple[tuple[float, float], ...], depth_hint: float = 0.0, noise: float = 0.0, untrained: float | None = None
+) -> Valley:
     """Fit (log₂ peak, score) pairs, in order of peak. A diverged trial scores infinity.
 
     `depth_hint` and `noise` are the depth that a shorter length leads one to expect, or the noise that it showed.
+    `untrained` is the score of a model that has learnt nothing.
     """
     x, y = np.array(trials).T
     finite = np.isfinite(y)
     # A run seldom diverges within an octave of the best peak, and hardly ever below it.
-    below_edge = 1 / (1 + np.exp(np.clip(2.5 * (OCTAVES + 1 - x[~finite].min(initial=np.inf)), -50, 50)))
+    edge = x[~finite].min(initial=np.inf)
+    below_edge = 1 / (1 + np.exp(np.clip(2.5 * (OCTAVES + 1 - edge), -50, 50)))
     x, y = x[finite], y[finite]
     if y.size and np.ptp(y) > 1.5 * noise:
         noise = scatter(y) if np.ptp(x) > _REACH else 0.0
-    if not y.size or y.min() == y.max() or noise:
-        return Valley(below_edge + _SURPRISE, y.min(initial=np.inf), 0.0, noise)
+    nothing_learnt = np.count_nonzero(y == untrained) > 1 and y.min() == untrained
+    if not y.size or y.min() == y.max() or noise or nothing_learnt:
+        # With no valley to go by, the best peak lies within a few octaves of where runs begin to suffer.
+        clue = x[y > y.min()].min(initial=edge) if nothing_learnt else edge
+        nearby = 0.02 + np.exp(-np.abs(OCTAVES - clue) / 3)
+        return Valley(below_edge * nearby / nearby.max() + _SURPRISE, y.min(initial=np.inf), 0.0, noise)
 
     tied = np.flatnonzero(y == y.min())
     best = tied[len(tied) // 2]

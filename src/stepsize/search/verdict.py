@@ -12,7 +12,6 @@ from stepsize.search.valley import scatter
 
 _FLAT_BOTTOM = 1.0  # Octaves either side of the best in which scores hardly differ.
 _UNTRAINED = -22  # The octave of a peak at which a short run changes next to nothing.
-_DIRECTION = "If higher scores are better, as for an accuracy, pass maximize=True."
 
 
 @dataclass(frozen=True)
@@ -47,15 +46,19 @@ def decide(points: Sequence[Point], planner: Planner) -> Verdict:
     belief, edge, bottom = measured.at(planner.steps), _edge(points), planner.lowest
     highest_tried = max(point.octave for point in points if math.isfinite(point.score))
     # A longer run breaks down at a lower peak, so the margin grows with what was not tried.
-    margin = min(1 + 0.6 * math.log2(planner.steps / measured.steps), 1.75)
-    best = max(min(belief.safest(), edge - margin, highest_tried + 0.5), bottom)
+    doublings = math.log2(planner.steps / measured.steps)
+    margin = min(1 + 0.6 * doublings, 1.75)
+    # No drift is fast enough to leave the best of the longest trials farther behind than this.
+    nearest = min(points, key=lambda point: (-point.steps, point.score)).octave - 1 - 1.25 * doublings
+    best = max(min(max(belief.safest(), nearest), edge - margin, highest_tried + 0.5), bottom)
     low = max(min(belief.quantile(0.03), best - _FLAT_BOTTOM), bottom)
     high = min(max(belief.quantile(0.97), best + _FLAT_BOTTOM), max(edge - 0.25, best))
     return Verdict(rounded(best), (rounded(low), rounded(high)), 2**measured.slope)
 
 
-def doubt(points: Sequence[Point], planner: Planner) -> str | None:
+def doubt(points: Sequence[Point], planner: Planner, maximize: bool = False) -> str | None:
     """Return why the trials cannot support a recommendation, if they cannot."""
+    direction = "" if maximize else " If higher scores are better, as for an accuracy, pass maximize=True."
     if not points:
         return "no trial has finished."
     lengths = [[p for p in trials if math.isfinite(p.score)] for trials in by_length(points).values()]
@@ -73,13 +76,13 @@ def doubt(points: Sequence[Point], planner: Planner) -> str | None:
     lengths = [trials for trials in lengths if trials]
     if all(len({point.score for point in trials}) == 1 for trials in lengths) and any(t[1:] for t in lengths):
         return (
-            "the score is the same at every peak. Check that the schedule reaches the optimizer, and that the score "
-            "is taken from the trained model; if short runs cannot move this metric, tune for a loss."
+            "the score is the same at every peak. Check that the schedule reaches the optimizer, and that a trial "
+            "resumes no old checkpoint (give it trial.dir, or {dir}). If short runs cannot move the metric, use a loss."
         )
     best = min(lengths[-1], key=lambda point: point.score)
     unique = sum(point.score == best.score for point in lengths[-1]) == 1
     if unique and not planner.lowest + 1.5 < best.octave < HIGHEST - 1.5:
-        return f"the score keeps improving out to the last peak there is, {rounded(best.octave):g}. {_DIRECTION}"
+        return f"the score keeps improving out to the last peak there is, {rounded(best.octave):g}.{direction}"
     if len(lengths) == 1 and best in (last[0], last[-1]):
         return (
             f"the search ended before it had a worse trial on both sides of the best so far, {rounded(best.octave):g}."
@@ -87,10 +90,10 @@ def doubt(points: Sequence[Point], planner: Planner) -> str | None:
     if _is_noise(lengths):
         return (
             "the score goes up and down at random across peaks, with no valley. "
-            f"Seed the run from trial.seed, score on more data or raise the budget. {_DIRECTION}"
+            f"Seed the run from trial.seed, score on more data or raise the budget.{direction}"
         )
     if _training_only_hurts(lengths[0], best):
-        return f"no trial scores clearly better than one that hardly trains at all. {_DIRECTION}"
+        return f"no trial scores clearly better than one that hardly trains at all.{direction}"
     return None
 
 
@@ -106,4 +109,4 @@ def _training_only_hurts(scouts: Sequence[Point], best: Point) -> bool:
 def _is_noise(lengths: Sequence[Sequence[Point]]) -> bool:
     """Whether the scouting scores lack a valley, and no longer length spreads wider than they do."""
     scouts, *later = (np.array([point.score for point in trials]) for trials in lengths)
-    return max(map(np.ptp, later), default=0) < 1.5 * scatter(scouts)
+    return max((np.ptp(scores) for scores in later if not scatter(scores)), default=0) < 1.5 * scatter(scouts)

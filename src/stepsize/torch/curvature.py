@@ -89,12 +89,13 @@ def sharpness(
         most_products: The Hessian-vector products after which to give up, with a warning.
         seed: The seed of the dropout masks, a loader's shuffling and the starting vector.
 
-    >>> import torch
-    >>> model, batch = torch.nn.Linear(2, 1, bias=False), torch.tensor([[2.0, 0.0], [0.0, 1.0]])
-    >>> optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
-    >>> result = sharpness(model, lambda model, x: model(x).square().mean(), [batch], optimizer)
-    >>> round(result.value, 4), round(result.stable_rate, 4)
-    (4.0, 0.95)
+    Examples:
+        >>> import torch
+        >>> model, batch = torch.nn.Linear(2, 1, bias=False), torch.tensor([[2.0, 0.0], [0.0, 1.0]])
+        >>> optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+        >>> result = sharpness(model, lambda model, x: model(x).square().mean(), [batch], optimizer)
+        >>> round(result.value, 4), round(result.stable_rate, 4)
+        (4.0, 0.95)
     """
     tolerance, most_products = (
         arguments.positive("tolerance", tolerance),

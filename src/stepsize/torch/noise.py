@@ -78,12 +78,13 @@ def noise_scale(
         confidence: The level of the interval.
         seed: The seed of the dropout masks and a loader's shuffling.
 
-    >>> import torch
-    >>> samples = 1 + 3 * torch.randn(4000, 50, generator=torch.Generator().manual_seed(0))
-    >>> model = torch.nn.Linear(50, 1, bias=False)  # A sample is its own gradient: the scale is 3² / 1².
-    >>> low, high = noise_scale(model, lambda model, x: model(x).mean(), samples.split(40)).interval
-    >>> 8 < low < 9 < high < 10
-    True
+    Examples:
+        >>> import torch
+        >>> samples = 1 + 3 * torch.randn(4000, 50, generator=torch.Generator().manual_seed(0))
+        >>> model = torch.nn.Linear(50, 1, bias=False)  # A sample is its own gradient: the scale is 3² / 1².
+        >>> low, high = noise_scale(model, lambda model, x: model(x).mean(), samples.split(40)).interval
+        >>> 8 < low < 9 < high < 10
+        True
     """
     if not 0 < confidence < 1:
         raise ValueError(f"confidence={confidence} must lie between 0 and 1, such as 0.95.")

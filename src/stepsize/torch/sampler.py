@@ -32,8 +32,9 @@ class GrowingBatchSampler(Sampler[list[int]]):
         num_replicas: The number of processes. Left out, it is that of the process group, or 1.
         rank: This process's rank, likewise.
 
-    >>> list(GrowingBatchSampler(5, "piecewise({0: 1, 2: 3}).over(3)", shuffle=False))
-    [[0], [1, 2], [3, 4, 0]]
+    Examples:
+        >>> list(GrowingBatchSampler(5, "piecewise({0: 1, 2: 3}).over(3)", shuffle=False))
+        [[0], [1, 2], [3, 4, 0]]
     """
 
     def __init__(

@@ -48,14 +48,15 @@ class Scheduler(LRScheduler):
     Attributes:
         last_epoch: The number of finished updates, under PyTorch's name for it.
 
-    >>> import torch
-    >>> optimizer = torch.optim.SGD(torch.nn.Linear(2, 1).parameters())
-    >>> scheduler = Scheduler(optimizer, "linear(peak=0.1).over(10)")
-    >>> for _ in range(5):
-    ...     optimizer.step()
-    ...     scheduler.step()
-    >>> scheduler.get_last_lr()
-    [0.05]
+    Examples:
+        >>> import torch
+        >>> optimizer = torch.optim.SGD(torch.nn.Linear(2, 1).parameters())
+        >>> scheduler = Scheduler(optimizer, "linear(peak=0.1).over(10)")
+        >>> for _ in range(5):
+        ...     optimizer.step()
+        ...     scheduler.step()
+        >>> scheduler.get_last_lr()
+        [0.05]
     """
 
     _step_count = 0  # Accelerate adds to this; the clock here does not use it.

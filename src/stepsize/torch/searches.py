@@ -28,9 +28,9 @@ _PROBES = 50  # Four forward passes at every second update cost about half as mu
 _LEAST_FALL = 0.05  # Of the spread between batches.
 
 
-def _train(loop: Loop, metric: str | None, trial: Trial) -> float:
-    with loop.session(trial.seed) as session:
-        batches, scheduler = Stream(loop.train_batches), Scheduler(loop.optimizer, trial.schedule)
+def _train(trial: Trial, job: Loop, metric: str | None) -> float:
+    with job.session(trial.seed) as session:
+        batches, scheduler = Stream(job.train_batches), Scheduler(job.optimizer, trial.schedule)
         for _ in range(trial.steps):
             trial.report(session.update(batches, scheduler))
         return session.evaluate(metric)
@@ -94,7 +94,7 @@ def tune(
             raise ValueError("A DDP model already runs each trial in all its processes: drop workers= and executor=.")
         options["retries"] = 0
     result: Any = ranks.lead_or_follow(
-        partial(_train, loop, options.get("metric")),
+        partial(_train, job=loop, metric=options.get("metric")),
         lambda train: search.tune(train, total, budget, seed, dry_run=dry_run, **options),
     )
     return result  # type: ignore[no-any-return]
