@@ -22,7 +22,9 @@ from benchmarks.search.methods import METHODS, OURS
 from stepsize.schedules import picture
 
 CACHE = Path(__file__).parents[1] / ".cache" / "search"
-DECIDING = dict.fromkeys(OURS, ("valley", "drift", "planner", "verdict")) | {METHODS["range_test"]: ("ranging",)}
+DECIDING = dict.fromkeys(OURS, ("valley", "drift", "planner", "settings", "verdict")) | {
+    METHODS["range_test"]: ("ranging",)
+}
 
 
 @cache

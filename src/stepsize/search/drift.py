@@ -19,13 +19,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepsize.search.valley import OCTAVES, SPACING, STEEPNESS, STEEPNESS_PRIOR, Floats, Valley, excess, fit_valley
+from stepsize.search.valley import (
+    OCTAVES,
+    SPACING,
+    STEEPNESS,
+    STEEPNESS_PRIOR,
+    Floats,
+    Valley,
+    excess,
+    fit_valley,
+    scatter,
+)
 
 SLOPES: Floats = np.linspace(0.4, -1.4, 13, dtype=np.float64)
 _OVERFIT_SLOPE = -1.25  # A little past −1: a longer run at the same peak × length also has less noise.
 _OVERFIT_ONSET = 0.007  # The chance, at each doubling, that a run starts to overfit.
 _USUAL_SLOPE, _SETTLING = -0.15, 0.1  # Short of overfitting, a slope goes this share of the way back each doubling.
 _TRUSTED_STEPS = 60  # The training loss of a shorter run is mostly luck.
+_NEXT_TO_NOTHING = 0.2
 _SLOPE_WANDER, _PEAK_WANDER = 0.12, 0.2  # Standard deviations over one doubling.
 _DEPTH_POWER = -0.35  # Valleys get shallower with length, roughly by this power.
 
@@ -120,19 +131,22 @@ def by_length(points: Sequence[Point]) -> dict[int, list[Point]]:
 def without_luck(points: Sequence[Point], too_high: float) -> list[Point]:
     """Count as diverged the trials whose training loss ended above `too_high`, whatever they scored.
 
-    A wrecked model's accuracy is chance, which may beat that of one that has barely begun to learn. Trials
-    whose scores go on improving are spared, for the sake of jobs whose loss rises as they learn.
+    A wrecked model's accuracy is chance, which may beat that of one that has barely begun to learn.
     """
-    kept = []
-    for trials in by_length(points).values():
-        best, wrecked = math.inf, False
-        fittest = min(trials, key=lambda trial: trial.training_loss)
-        for trial in trials:
-            is_high = too_high < trial.training_loss < math.inf and trial.octave >= fittest.octave
-            wrecked = is_high and (wrecked or trial.score >= best)
-            kept.append(trial._replace(score=math.inf, training_loss=math.inf) if wrecked else trial)
-            best = min(best, trial.score)
-    return kept
+    lengths = list(by_length(points).values())
+    wrecked = [
+        trial
+        for trials in lengths
+        for trial in trials
+        if too_high < trial.training_loss < math.inf
+        and trial.octave >= min(trials, key=lambda other: other.training_loss).octave
+    ]
+    scouts = [trial for trial in lengths[0] if math.isfinite(trial.score)]
+    best = min(scouts, key=lambda trial: trial.score, default=None)
+    way_there = [trial.score for trial in scouts if best and trial in wrecked and trial.octave <= best.octave]
+    if best in wrecked and way_there[1:] and max(np.diff(way_there)) < 0 and not scatter(np.array(scouts)[:, 2]):
+        return list(points)  # The score improves steadily as the loss rises, as in adversarial training.
+    return [p._replace(score=math.inf, training_loss=math.inf) if p in wrecked else p for p in points]
 
 
 def _slopes_given_gain(earlier: Valley | None, later: Valley, doublings: float) -> Floats | float:
@@ -162,11 +176,15 @@ def infer(points: Sequence[Point], start: float | None = None) -> Belief:
     peaks = _bell(OCTAVES, -9, 8) if start is None else _bell(OCTAVES, start, 5)
     belief = Belief(np.outer(_bell(SLOPES, _USUAL_SLOPE, 0.3) + 0.05, peaks), min(lengths))
     earlier, training_depth, untrained = None, 0.0, lengths[min(lengths)][0].score
+    best = min(point.score for point in points)
     for steps, trials in lengths.items():
         growth = steps / belief.steps
         shallower = growth**_DEPTH_POWER
         hints = (earlier.depth * shallower, earlier.noise) if earlier else (0.0, 0.0)
-        scores = fit_valley(tuple((t.octave, t.score) for t in trials), *hints, untrained)
+        # Beside what longer runs have gained, a length that gained next to nothing showed only chance.
+        is_chance = 0 < untrained - min(t.score for t in trials) < _NEXT_TO_NOTHING * (untrained - best)
+        seen = [t._replace(score=untrained) if is_chance and t.score < untrained else t for t in trials]
+        scores = fit_valley(tuple((t.octave, t.score) for t in seen), *hints, untrained)
         training = fit_valley(tuple((t.octave, t.training_loss) for t in trials), training_depth * shallower)
         belief = belief.at(steps).given(scores.likelihood, _slopes_given_gain(earlier, scores, math.log2(growth)))
         if earlier:  # The scouting runs are too short for their training losses to mean much.

@@ -68,7 +68,8 @@ class Planner:
             wanted = 0
         else:
             unsure = belief.quantile(0.9) - belief.quantile(0.1) > _UNSURE and left >= 10 * steps
-            wanted = min(len(trials) + 2, _MOST_A_LENGTH) if unsure else self._counts[0]
+            too_short = len(trials) >= 5 and min(t.score for t in trials) >= lengths[min(lengths)][0].score
+            wanted = min(len(trials) + 2, _MOST_A_LENGTH) if unsure and not too_short else self._counts[0]
         if longer and len(trials) >= wanted:
             steps, trials, wanted = longer[0], [], self._counts[len(longer) == 1]
         count = min(wanted - len(trials), max(self.width, 1 if trials else 2), left // steps)

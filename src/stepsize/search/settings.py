@@ -73,7 +73,9 @@ class Settings:
             for trial in own
         ]
         untrained = [loss for trial in own[:3] for loss in trial.curve if loss is not None]  # At the lowest peaks.
-        return without_luck(points, 2 * max(untrained) - min(untrained)) if len(set(untrained)) > 1 else points
+        if len(set(untrained)) < 2:
+            return points
+        return without_luck(points, too_high=max(untrained) + 4 * (max(untrained) - min(untrained)))
 
 
 def _lowest_octave(shape: Schedule) -> float:

@@ -81,9 +81,7 @@ def fit_valley(
         noise = scatter(y) if np.ptp(x) > _REACH else 0.0
     nothing_learnt = np.count_nonzero(y == untrained) > 1 and y.min() == untrained
     if not y.size or y.min() == y.max() or noise or nothing_learnt:
-        # With no valley to go by, the best peak lies within a few octaves of where runs begin to suffer.
-        clue = x[y > y.min()].min(initial=edge) if nothing_learnt else edge
-        nearby = 0.02 + np.exp(-np.abs(OCTAVES - clue) / 3)
+        nearby = 0.02 + np.exp(-np.abs(OCTAVES - edge) / 3)  # With no valley to go by, look just below the edge.
         return Valley(below_edge * nearby / nearby.max() + _SURPRISE, y.min(initial=np.inf), 0.0, noise)
 
     tied = np.flatnonzero(y == y.min())
