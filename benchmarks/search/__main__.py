@@ -22,7 +22,7 @@ from benchmarks.search.methods import METHODS, OURS
 from stepsize.schedules import picture
 
 CACHE = Path(__file__).parents[1] / ".cache" / "search"
-DECIDING = dict.fromkeys(OURS, ("valley", "drift", "planner", "settings", "verdict")) | {
+DECIDING = dict.fromkeys(OURS, ("valley", "drift", "planner", "points", "settings", "verdict")) | {
     METHODS["range_test"]: ("ranging",)
 }
 

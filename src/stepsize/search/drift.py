@@ -14,41 +14,20 @@ things are observed at each length:
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from typing import NamedTuple
 
 import numpy as np
 
-from stepsize.search.valley import (
-    OCTAVES,
-    SPACING,
-    STEEPNESS,
-    STEEPNESS_PRIOR,
-    Floats,
-    Valley,
-    excess,
-    fit_valley,
-    scatter,
-)
+from stepsize.search.points import Point, by_length
+from stepsize.search.valley import OCTAVES, SPACING, STEEPNESS, STEEPNESS_PRIOR, Floats, Valley, excess, fit_valley
 
 SLOPES: Floats = np.linspace(0.4, -1.4, 13, dtype=np.float64)
 _OVERFIT_SLOPE = -1.25  # A little past −1: a longer run at the same peak × length also has less noise.
 _OVERFIT_ONSET = 0.007  # The chance, at each doubling, that a run starts to overfit.
 _USUAL_SLOPE, _SETTLING = -0.15, 0.1  # Short of overfitting, a slope goes this share of the way back each doubling.
 _TRUSTED_STEPS = 60  # The training loss of a shorter run is mostly luck.
-_NEXT_TO_NOTHING = 0.2
+_NEXT_TO_NOTHING = 0.2  # As a share of the most that any trial gained on an untrained model.
 _SLOPE_WANDER, _PEAK_WANDER = 0.12, 0.2  # Standard deviations over one doubling.
 _DEPTH_POWER = -0.35  # Valleys get shallower with length, roughly by this power.
-
-
-class Point(NamedTuple):
-    """A finished trial. Lower scores are better, and a diverged trial's is infinite."""
-
-    octave: float
-    steps: int
-    score: float
-    training_loss: float = math.inf
-    """The mean near the end; infinite if it was not reported."""
 
 
 def _bell(x: Floats, centre: Floats | float, width: float) -> Floats:
@@ -66,7 +45,7 @@ _OVERFIT_SLOPES = _normalised(_bell(SLOPES, _OVERFIT_SLOPE, 0.2))
 def blurred(weights: Floats, width: float, shift: float = 0.0) -> Floats:
     """Spread weights over `OCTAVES` by a normal distribution."""
     reach = math.ceil((abs(shift) + 4 * width) / SPACING)
-    kernel = _normalised(_bell(np.arange(-reach, reach + 1) * SPACING, shift, width))
+    kernel = _normalised(_bell(np.arange(-reach, reach + 1, dtype=np.float64) * SPACING, shift, width))
     return np.convolve(weights, kernel)[reach:-reach]
 
 
@@ -120,33 +99,6 @@ class Belief:
     def overfitting(self, chance: float) -> "Belief":
         """Allow that overfitting has set in by now, whatever the slope has been."""
         return Belief((1 - chance) * self.weights + chance * np.outer(_OVERFIT_SLOPES, self.peaks), self.steps)
-
-
-def by_length(points: Sequence[Point]) -> dict[int, list[Point]]:
-    """Group trials by length, shortest first, each group in order of peak."""
-    ordered = sorted(points, key=lambda point: (point.steps, point.octave))
-    return {steps: list(group) for steps, group in groupby(ordered, key=lambda point: point.steps)}
-
-
-def without_luck(points: Sequence[Point], too_high: float) -> list[Point]:
-    """Count as diverged the trials whose training loss ended above `too_high`, whatever they scored.
-
-    A wrecked model's accuracy is chance, which may beat that of one that has barely begun to learn.
-    """
-    lengths = list(by_length(points).values())
-    wrecked = [
-        trial
-        for trials in lengths
-        for trial in trials
-        if too_high < trial.training_loss < math.inf
-        and trial.octave >= min(trials, key=lambda other: other.training_loss).octave
-    ]
-    scouts = [trial for trial in lengths[0] if math.isfinite(trial.score)]
-    best = min(scouts, key=lambda trial: trial.score, default=None)
-    way_there = [trial.score for trial in scouts if best and trial in wrecked and trial.octave <= best.octave]
-    if best in wrecked and way_there[1:] and max(np.diff(way_there)) < 0 and not scatter(np.array(scouts)[:, 2]):
-        return list(points)  # The score improves steadily as the loss rises, as in adversarial training.
-    return [p._replace(score=math.inf, training_loss=math.inf) if p in wrecked else p for p in points]
 
 
 def _slopes_given_gain(earlier: Valley | None, later: Valley, doublings: float) -> Floats | float:

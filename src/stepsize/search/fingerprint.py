@@ -150,8 +150,8 @@ def of_job(train: Callable[..., Any]) -> dict[str, str]:
         return own
     values = _Values()
     if isinstance(train, partial):
-        for name, value in [*enumerate(train.args), *train.keywords.items()]:
-            values.note(f"argument {name}" if isinstance(name, int) else name, value)
+        for name, value in {"the arguments": train.args, **train.keywords}.items():
+            values.note(name, value)
     values.note("the training function", train.func if isinstance(train, partial) else train)
     files = [path for path in values.files if path.suffix == ".py" and "ipykernel" not in str(path)]
     roots = [*(path.resolve().parent for path in files[:1]), Path.cwd()]

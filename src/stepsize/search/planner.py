@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepsize.search.drift import Belief, Point, blurred, by_length, infer
+from stepsize.search.drift import Belief, blurred, infer
+from stepsize.search.points import Point, by_length
 from stepsize.search.valley import OCTAVES
 
 LEAST_UPDATES = 60

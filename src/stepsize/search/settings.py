@@ -9,8 +9,8 @@ from typing import Any
 
 from stepsize.schedules import Schedule, linear, parse
 from stepsize.schedules.data import from_data, to_data
-from stepsize.search.drift import Point, without_luck
 from stepsize.search.planner import HIGHEST, LOWEST, Planner
+from stepsize.search.points import Point, without_luck
 from stepsize.search.record import TrialRecord
 
 DEFAULT_SHAPE = linear(warmup="20%")

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepsize.search.drift import Point, by_length, infer
+from stepsize.search.drift import infer
 from stepsize.search.planner import HIGHEST, Planner
+from stepsize.search.points import Point, by_length
 from stepsize.search.valley import scatter
 
 _FLAT_BOTTOM = 1.0  # Octaves either side of the best in which scores hardly differ.
