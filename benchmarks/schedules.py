@@ -96,7 +96,8 @@ def starting():
             times.append(time.perf_counter() - started)
         return min(times) * 1e3
 
-    print(f"import stepsize adds {least('-c', 'import stepsize') - least('-c', 'import numpy'):.0f} ms to NumPy's")
+    for code in ("import numpy, stepsize", "import stepsize; stepsize.cosine(1).over(9)(0)"):
+        print(f"{code}: {least('-c', code) - least('-c', 'import numpy'):.0f} ms more than importing NumPy")
     print(f"stepsize show takes {least('-m', 'stepsize', 'show', 'cosine(3e-4)', '--steps', '1e4'):.0f} ms")
 
 
