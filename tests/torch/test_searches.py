@@ -130,6 +130,13 @@ def test_several_optimizers_and_a_loss_that_rejects_nan():
     assert min(trial.score or math.inf for trial in result.trials) < 1
 
 
+def test_a_loss_that_pops_keys_leaves_the_batches_whole():
+    batches = [{"x": x, "y": y} for x, y in loader()]
+    result = ss.torch.range_test(*build(), lambda model, batch: loss(model, (batch["x"], batch.pop("y"))), batches)
+    assert result.conclusive
+    assert all(batch.keys() == {"x", "y"} for batch in batches)
+
+
 def test_the_suggestion_does_not_follow_noise():
     grid = {2.0**o: train(*build(), loader(), ss.cosine(2.0**o, warmup="5%").over(600), 600) for o in range(-8, -1)}
     suggestions = [ss.torch.range_test(*build(seed), loss, loader(), seed=seed).suggestion for seed in range(5)]

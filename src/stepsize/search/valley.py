@@ -42,9 +42,8 @@ def scatter(scores: Floats) -> float:
     if len(scores) < _FEWEST_FOR_NOISE:
         return 0.0
     best = int(scores.argmin())
-    scores = scores.clip(
-        max=scores[: max(best, 4)].max()
-    )  # Above the untrained score, how badly a run failed is chance.
+    # Above the untrained score, how badly a run failed is chance.
+    scores = scores.clip(max=scores[: max(best, 4)].max())
     walls = (scores[: best + 1][::-1], scores[best:])
     wrong_way = np.linalg.norm(np.concatenate([np.diff(wall) for wall in walls]).clip(max=0))
     extent = float(np.ptp(scores))

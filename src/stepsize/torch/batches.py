@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 from stepsize.torch.untouched import Snapshot
 
+NO_BATCHES = "There are no training batches: check the data set's size, and drop_last."
 _NOTHING = object()
 
 
@@ -54,7 +55,7 @@ class Stream(Iterator[Any]):
                     "The training batches ran dry, and cannot start again as a generator or iter(...) can be read "
                     "only once: pass the DataLoader or a list itself, or an endless iterator."
                 )
-            raise ValueError("There are no training batches: check the data set's size, and drop_last.")
+            raise ValueError(NO_BATCHES)
         self._taken += 1
         return batch
 

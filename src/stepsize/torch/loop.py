@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import chain
@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from stepsize.schedules import arguments
 from stepsize.search.record import score_of
 from stepsize.search.running import shows_divergence
-from stepsize.torch.batches import loaders, samples_in
+from stepsize.torch.batches import NO_BATCHES, loaders, samples_in
 from stepsize.torch.ranks import Ranks
 from stepsize.torch.scheduler import Scheduler
 from stepsize.torch.untouched import Snapshot, untouched
@@ -36,7 +36,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, torch.Tensor):
         return batch.to(device)
     if device.type == "cpu":
-        return batch
+        return copy.copy(batch) if isinstance(batch, Mapping) else batch  # A loss may pop keys.
     if isinstance(batch, MutableMapping):
         moved = copy.copy(batch)
         moved.update({key: to_device(value, device) for key, value in batch.items()})
@@ -51,6 +51,15 @@ def to_device(batch: Any, device: torch.device) -> Any:
         vars(moved).update(to_device(vars(batch), device))
         return moved
     return batch
+
+
+def loss_on(model: nn.Module, loss: Loss, batch: Any, device: torch.device) -> Tensor:
+    """Call the user's loss on a batch, and check what it returns."""
+    value = loss(model, to_device(batch, device))
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+        raise TypeError(f"loss(model, batch) returned {found}: return the batch's mean loss as a tensor of one value.")
+    return value
 
 
 @dataclass(frozen=True)
@@ -105,7 +114,7 @@ class Loop:
         except TypeError:  # A DataLoader over a stream.
             return None
         if batches == 0:
-            raise ValueError("There are no training batches: check the data set's size, and drop_last.")
+            raise ValueError(NO_BATCHES)
         return batches and math.ceil(batches / self.accumulate)
 
     def check_scorable(self) -> None:
@@ -144,11 +153,7 @@ class Session:
     def loss(self, batch: Any) -> Tensor:
         """Return the loss on a batch."""
         with self._precision():
-            loss = self.loop.loss(self.loop.model, to_device(batch, self._device))
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise TypeError(f"loss(model, batch) must return a tensor with one value, not {got}.")
-        return loss
+            return loss_on(self.loop.model, self.loop.loss, batch, self._device)
 
     def update(self, batches: Iterator[Any], scheduler: Scheduler) -> float:
         """Take one update and return its loss, the same in every process. An overflow is tried again."""

@@ -1,6 +1,5 @@
 """A loss on fixed batches, as a function of one flat vector of parameters."""
 
-import copy
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -13,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from stepsize.schedules import arguments
 from stepsize.torch.batches import loaders
-from stepsize.torch.loop import Loss, device_of, to_device
+from stepsize.torch.loop import Loss, device_of, loss_on
 from stepsize.torch.untouched import Snapshot, untouched
 
 
@@ -48,11 +47,7 @@ class Objective:
         """Run the model on one batch."""
         self._buffers.restore()
         self._buffers.seed(self._seed + index)
-        batch = to_device(self.batches[index], self._device)
-        value = self._loss(self._model, copy.copy(batch) if isinstance(batch, Mapping) else batch)  # It may pop keys.
-        if not isinstance(value, Tensor) or value.numel() != 1:
-            found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-            raise TypeError(f"loss(model, batch) returned {found}: return the batch's mean loss as a tensor.")
+        value = loss_on(self._model, self._loss, self.batches[index], self._device)
         if not value.requires_grad:
             raise ValueError("The loss does not depend on the parameters: return it without .detach() or no_grad().")
         if not value.isfinite():
