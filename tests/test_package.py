@@ -1,6 +1,7 @@
 """The layout of the package, and what importing it costs."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -14,10 +15,12 @@ LAYERS = [
     {"__main__"},
     {"cli"},
     {"lightning", "transformers", "accelerate", "optax", "keras"},
-    {"torch"},
     {"adapting"},
-    {"search", "runs"},
+    {"torch"},
+    {"search"},
+    {"runs"},
     {"report"},
+    {"trials"},
     {"schedules"},
     {"extras"},
 ]
@@ -42,6 +45,24 @@ def test_imports_point_down():
         own = Path(path.relative_to(SOURCE).parts[0]).stem
         for other in {name.split(".")[1] for name in imported(path) if name.startswith("stepsize.")} - {own}:
             assert LEVELS[other] > LEVELS[own], f"{path} imports {other}"
+
+
+def modules_imported_by(path):
+    """What a module imports of the package, also inside its functions. `stepsize` itself loads names on first use."""
+    for name in imported(path):
+        parts = name.split(".")[1:]
+        while name.startswith("stepsize.") and parts:
+            place = SOURCE.joinpath(*parts)
+            if found := [file for file in (place.with_suffix(".py"), place / "__init__.py") if file.exists()]:
+                yield found[0]
+                break
+            parts.pop()
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    modules = set(SOURCE.rglob("*.py")) - {SOURCE / "__init__.py"}
+    graph = {path: set(modules_imported_by(path)) - {path} for path in modules}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == modules
 
 
 def test_importing_loads_nothing_heavy():

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 _MODULES = ("accelerate", "keras", "lightning", "optax", "runs", "schedules", "search", "torch", "transformers")
-_HOMES = ("stepsize.schedules", "stepsize.schedules.files", "stepsize.search")  # Each lists its names in __all__.
+# Each lists its names in __all__.
+_HOMES = ("stepsize.schedules", "stepsize.schedules.files", "stepsize.trials", "stepsize.search")
 
 if TYPE_CHECKING:
     from stepsize import accelerate as accelerate
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from stepsize.schedules import *  # noqa: F403
     from stepsize.schedules.files import *  # noqa: F403
     from stepsize.search import *  # noqa: F403
+    from stepsize.trials import *  # noqa: F403
 else:  # Everything is loaded on first use.
 
     def _names():

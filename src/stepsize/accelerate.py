@@ -5,18 +5,17 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, SupportsFloat
 
-from stepsize.adapting import (
+from stepsize.adapting.common import (
     check_fresh_start,
     fitted,
     free_earlier_trials,
-    is_scratch,
     second_scheduler,
     watch_end,
     whole_epoch,
 )
 from stepsize.extras import needs
 from stepsize.schedules import Schedule, arguments
-from stepsize.search.trial import ScheduleLike, Trial, schedule_of
+from stepsize.trials.trial import ScheduleLike, Trial, schedule_of
 
 with needs("accelerate"):
     import torch
@@ -25,8 +24,8 @@ with needs("accelerate"):
     from accelerate.optimizer import AcceleratedOptimizer
     from accelerate.scheduler import AcceleratedScheduler
 
-    from stepsize.torch.adapting import Reporter, SoleScheduler, shared_folder
-    from stepsize.torch.hooks import innermost
+    from stepsize.adapting.pytorch import Reporter, SoleScheduler, shared_folder
+    from stepsize.torch.scheduling.hooks import innermost
 
 __all__ = ["Scheduler"]
 
@@ -91,7 +90,7 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
         self._reporter = Reporter(schedule) if isinstance(schedule, Trial) else None
         if isinstance(accelerator.project_configuration, _TrialProject):
             accelerator.project_configuration = accelerator.project_configuration.own
-        if isinstance(schedule, Trial) and is_scratch(schedule):
+        if isinstance(schedule, Trial) and schedule.scratch:
             accelerator.project_configuration = _TrialProject(accelerator.project_configuration, schedule)
         accelerator.prepare_scheduler(self)
         free_earlier_trials(schedule)

@@ -8,21 +8,20 @@ from contextlib import ExitStack
 from typing import Any
 
 from stepsize import schedules
-from stepsize.adapting import (
+from stepsize.adapting.common import (
     Usage,
     check_fresh_start,
     fitted,
     free_earlier_trials,
-    is_scratch,
     lies_in,
     second_scheduler,
-    warn_of_jump,
     whole_epoch,
 )
 from stepsize.extras import needs
 from stepsize.schedules.arrays import Array, Backend, backend_of
 from stepsize.schedules.data import to_data
-from stepsize.search.trial import ScheduleLike, Trial, schedule_of
+from stepsize.schedules.retime import warn_of_jump
+from stepsize.trials.trial import ScheduleLike, Trial, schedule_of
 
 with needs("keras"):
     try:
@@ -151,7 +150,7 @@ def _check_unscheduled(optimizer: Any, others: list[Any]) -> None:
 
 
 def _allowed_in(trial: Trial, others: list[Any]) -> list[Any]:
-    if not is_scratch(trial):
+    if not trial.scratch:
         return others
     return [
         callback

@@ -10,13 +10,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stepsize.adapting import check_fresh_start, fitted, free_earlier_trials, is_scratch, lies_in, second_scheduler
+from stepsize.adapting.common import check_fresh_start, fitted, free_earlier_trials, lies_in, second_scheduler
 from stepsize.extras import needs
 from stepsize.schedules import Schedule
-from stepsize.search.trial import ScheduleLike, Trial, TrialNotObeyedError, schedule_of
+from stepsize.trials.trial import ScheduleLike, Trial, TrialNotObeyedError, schedule_of
 
 with needs("lightning"):
-    from stepsize.torch.adapting import Reporter, SoleScheduler, shared_folder
+    from stepsize.adapting.pytorch import Reporter, SoleScheduler, shared_folder
 
     if TYPE_CHECKING:
         import lightning.pytorch as pl
@@ -88,7 +88,7 @@ class Callback(_Callback):
         self._schedule, self._options = schedule_of(schedule), options
         self._saved: dict[str, Any] = {}
         self._reporter = Reporter(schedule) if isinstance(schedule, Trial) else None
-        self._scratch = isinstance(schedule, Trial) and is_scratch(schedule)
+        self._scratch = isinstance(schedule, Trial) and schedule.scratch
         self._process = os.getpid()
         free_earlier_trials(schedule)
 

@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from stepsize.adapting import Usage, fitted
+from stepsize.adapting.common import Usage, fitted
 from stepsize.extras import needs
 from stepsize.schedules import Schedule
-from stepsize.search.trial import ScheduleLike, schedule_of
+from stepsize.trials.trial import ScheduleLike, schedule_of
 
 with needs("optax"):
     import jax

@@ -8,17 +8,17 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from stepsize.adapting import check_fresh_start, fitted, is_scratch, second_scheduler, watch_end
+from stepsize.adapting.common import check_fresh_start, fitted, second_scheduler, watch_end
 from stepsize.extras import needs
 from stepsize.schedules import Schedule
 from stepsize.schedules.lengths import UnresolvedError
-from stepsize.search.trial import ScheduleLike, Trial, TrialNotObeyedError, schedule_of
+from stepsize.trials.trial import ScheduleLike, Trial, TrialNotObeyedError, schedule_of
 
 with needs("transformers"):
     from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainerState, TrainingArguments
     from transformers.trainer_utils import SaveStrategy, has_length
 
-    from stepsize.torch.adapting import Reporter, SoleScheduler, shared_folder
+    from stepsize.adapting.pytorch import Reporter, SoleScheduler, shared_folder
 
 __all__ = ["attach"]
 
@@ -142,7 +142,7 @@ class _TrialDriver(_Driver):
         self._training_step = trainer.training_step
         self._replace(args=copy.copy(trainer.args), training_step=self._step_and_note_loss)
         trainer.args.max_steps = trial.steps
-        if is_scratch(trial):
+        if trial.scratch:
             self._keep_apart(trial)
         self._args, self._args_as_set = trainer.args, dict(vars(trainer.args))
         super().attach()

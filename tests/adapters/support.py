@@ -52,7 +52,11 @@ def close_to(expected):
 
 def experiment(schedule, folder, stop_after=math.inf, seed=0):
     """A trial as a search would make it, which turns hopeless after some reports."""
-    return ss.Trial(schedule, seed, folder, hopeless=lambda losses: len(losses) >= stop_after)
+    trial = ss.Trial(schedule, seed, folder, scratch=True)
+    if stop_after < math.inf:
+        report = trial.report
+        trial.report = lambda loss: report(math.nan if len(trial.losses) >= stop_after - 3 else loss)
+    return trial
 
 
 def files_in(folder):

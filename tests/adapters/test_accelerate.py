@@ -9,7 +9,7 @@ from accelerate.utils import DataLoaderConfiguration, GradientAccumulationPlugin
 from torch.utils.data import DataLoader, IterableDataset
 
 import stepsize as ss
-from stepsize.search.trial import TrialNotObeyedError, TrialStopped
+from stepsize.trials.trial import TrialNotObeyedError, TrialStopped
 from tests.adapters.support import close_to, cosine, cycle_momenta, cycle_rates, experiment, files_in, linear
 
 

@@ -9,7 +9,7 @@ import pytest
 from keras import callbacks, optimizers
 
 import stepsize as ss
-from stepsize.search.trial import TrialNotObeyedError, TrialStopped
+from stepsize.trials.trial import TrialNotObeyedError, TrialStopped
 from tests.adapters.support import cosine, cycle_momenta, cycle_rates, experiment, files_in, linear, run_python
 
 BACKEND = keras.backend.backend()

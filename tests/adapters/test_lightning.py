@@ -19,7 +19,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader, IterableDataset
 
 import stepsize as ss
-from stepsize.search.trial import TrialNotObeyedError, TrialStopped
+from stepsize.trials.trial import TrialNotObeyedError, TrialStopped
 from tests.adapters.support import (
     close_to,
     cosine,

@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import stepsize as ss
-from stepsize.search.trial import TrialNotObeyedError
+from stepsize.trials.trial import TrialNotObeyedError
 from tests.adapters.support import cosine, cycle_momenta, cycle_rates, experiment, linear
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import stepsize as ss
-from stepsize.search.trial import TrialNotObeyedError
+from stepsize.trials.trial import TrialNotObeyedError
 from tests.adapters import test_accelerate, test_lightning, test_transformers
 from tests.adapters.support import ROOT, run_python
 

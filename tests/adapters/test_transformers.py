@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 from transformers import EarlyStoppingCallback, Trainer, TrainingArguments
 
 import stepsize as ss
-from stepsize.search.trial import TrialNotObeyedError, TrialStopped
+from stepsize.trials.trial import TrialNotObeyedError, TrialStopped
 from tests.adapters.support import close_to, cosine, cycle_momenta, cycle_rates, experiment, files_in, linear
 
 

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import stepsize as ss
-from stepsize.search.trial import TrialNotObeyedError, TrialStopped
+from stepsize.trials.trial import TrialNotObeyedError, TrialStopped
 from tests.adapters import test_accelerate, test_lightning, test_transformers
 from tests.adapters.support import ROOT, experiment, watching_updates
 

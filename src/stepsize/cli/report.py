@@ -24,7 +24,7 @@ def report(
     Example:
       stepsize report search.jsonl --report report.html
     """  # noqa: D301
-    from stepsize.search.journal import read
+    from stepsize.search.journal.file import read
     from stepsize.search.result import conclude
 
     common.check_output(report, [".html"], force)

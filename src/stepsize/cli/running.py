@@ -16,18 +16,18 @@ from stepsize.extras import MissingExtraError
 
 if TYPE_CHECKING:
     from stepsize.search import RangeTestResult, TuneResult
-    from stepsize.search.target import Target
+    from stepsize.search.commands.target import Target
 
 Seed = Annotated[int, typer.Option(metavar="N", help="The seed that the training function gets.")]
 Report = Annotated[Path | None, typer.Option("--report", metavar="FILE", help="Save a self-contained .html report.")]
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
-_ENTRY = str(Path(_PACKAGE, "search", "target.py"))
+_ENTRY = str(Path(_PACKAGE, "search", "commands", "target.py"))
 
 
 @contextmanager
 def users_code() -> Iterator[None]:
     """Send what the user's code prints to stderr, and show an exception in it with their own traceback."""
-    from stepsize.search import TrialFailedError, TrialNotObeyedError
+    from stepsize.trials import TrialFailedError, TrialNotObeyedError
 
     sys.stdout.flush()
     stdout = os.dup(1)
@@ -75,7 +75,7 @@ def _print_users_traceback(error: Exception) -> bool:
 
 def load_target(text: str) -> "Target":
     """Import FILE.py:FUNCTION."""
-    from stepsize.search.target import Target
+    from stepsize.search.commands.target import Target
 
     with common.input_errors():
         target = Target.parse(text)

@@ -7,15 +7,15 @@ from scipy import ndimage
 
 from stepsize.runs.findings import Finding
 from stepsize.runs.run import Floats, Ints, Mask, Run, Series
+from stepsize.trials import breakdown
 
-_FEWEST_ROWS = 6
-_LONGEST_MEMORY = 201
 _ONSET_ROWS = 3  # A spike can take a few rows to build, and these must not count as the noise before it.
 # A spike stands this many times higher than the largest recent move. One hard batch must clear more than a run of them.
 _ABOVE_NOISE, _ABOVE_NOISE_ALONE = 2.5, 6.0
 _ABOVE_LOG_NOISE = 5.0
 _SHARE_OF_FALL, _SHARE_OF_LEVEL = 0.1, 0.15
 _MOST_SPIKES = 3
+_RELAPSE_SHARE = 0.25  # A fine-tune's loss hardly falls, so half of its fall would be too fine a measure.
 
 _LOWER = "Lower the peak, lengthen the warm-up or clip gradients, and resume from a checkpoint before it."
 
@@ -28,7 +28,9 @@ def loss_findings(run: Run, planned_rises: Ints) -> Iterator[Finding]:
     lost = _lost(loss.values)
     alive = len(loss) - int(np.argmin(lost[::-1])) if not lost.all() else 0
     steps, values = loss.steps[~lost], loss.values[~lost]
-    blown = _blow_up(values, is_validation=not run.loss)
+    # Overfitting can undo all of a validation loss's fall, so there it takes more.
+    least_rise = 0.0 if run.loss else 3 * abs(values[:1].sum())
+    blown = breakdown.relapse(values, least_share=_RELAPSE_SHARE, least_rise=least_rise)
     if blown is not None or alive < len(loss):
         if blown is None:
             step, what = int(loss.steps[alive]), _describe(loss.values[alive])
@@ -62,46 +64,20 @@ def _trailing(apply: Callable[..., Floats], values: Floats, rows: int) -> Floats
     return apply(values, size=rows, origin=rows // 2, mode="nearest")
 
 
-def _memory(count: int, share: float) -> int:
-    return int(np.clip(share * count, 3, _LONGEST_MEMORY)) | 1
-
-
-def _roughness(values: Floats, rows: int) -> Floats:
-    """Return the noise around each row, about one standard deviation, whatever the trend and a few outliers do."""
-    bends = np.pad(np.abs(np.diff(values, 2)), 1, "edge")
-    return np.asarray(ndimage.median_filter(bends, size=max(rows, 21), mode="mirror") / 1.65)
-
-
-def _blow_up(values: Floats, is_validation: bool) -> int | None:
-    """Return the row from which the loss stays far above its best, if it does."""
-    if len(values) < _FEWEST_ROWS:
-        return None
-    rows = _memory(len(values), 0.05)
-    smooth = ndimage.median_filter(values, size=rows, mode="mirror")
-    best = int(np.argmin(smooth))
-    start, low, final = values[0], smooth[best], min(smooth[-1], np.median(values[-rows:]))
-    noise = _roughness(values[: max(best + 2, _FEWEST_ROWS)], 5 * rows)[best] if best else 0
-    # Overfitting can undo all of a validation loss's fall, so that takes more.
-    margin = max(0.5 * (start - low), 0.25 * abs(low), 5 * noise) if not is_validation else 3 * abs(start)
-    if final - low <= margin or (best <= rows and final < 2 * np.median(values[:rows])):
-        return None
-    return best + int(np.flatnonzero(smooth[best:] - low <= margin / 2)[-1]) + 1
-
-
 def _stands_out(values: Floats) -> tuple[Mask, Floats]:
     """Mark the rows that are far above the level before them, given the noise. Return that level too."""
-    rows = _memory(len(values), 0.2)
+    rows = breakdown.window(len(values), 0.2)
     lag = min(_ONSET_ROWS, rows // 3)
-    level = np.roll(_trailing(ndimage.median_filter, values, _memory(len(values), 0.02)), lag)
+    level = np.roll(_trailing(ndimage.median_filter, values, breakdown.window(len(values), 0.02)), lag)
     moves = np.diff(values, prepend=values[0])
     largest_rise = np.roll(_trailing(ndimage.maximum_filter, moves, max(rows, 5)), lag)
-    noise = np.maximum(largest_rise, 2 * _roughness(values, rows))  # A few rows can be calm by luck.
+    noise = np.maximum(largest_rise, 2 * breakdown.noise(values, rows))  # A few rows can be calm by luck.
     height = values - level
     lasting = np.minimum(height, np.append(height[1:], 0))
     stands_out = (height > _ABOVE_NOISE_ALONE * noise) | (lasting > _ABOVE_NOISE * noise)
     stands_out[: _ONSET_ROWS + lag] = False
     if values.min() > 0:  # The loss of an easy task is tiny on most batches and a hundred times that on a few.
-        stands_out &= np.log(values / level) > _ABOVE_LOG_NOISE * _roughness(np.log(values), rows)
+        stands_out &= np.log(values / level) > _ABOVE_LOG_NOISE * breakdown.noise(np.log(values), rows)
     # Ten epochs are too few to measure noise in. But a loss that has only ever fallen does not leap by chance.
     first_rise = int(np.argmax(moves > 0))
     stands_out[first_rise] |= first_rise > _ONSET_ROWS and values[first_rise] > 2.5 * abs(level[first_rise])
@@ -109,13 +85,13 @@ def _stands_out(values: Floats) -> tuple[Mask, Floats]:
 
 
 def _spikes(run: Run, steps: Ints, values: Floats, planned_rises: Ints) -> Iterator[Finding]:
-    if len(values) < _FEWEST_ROWS:
+    if len(values) < breakdown.FEWEST_LOSSES:
         return
     is_spike, level = _stands_out(values)
     fall = np.median(values[:3]) - level.min()
     is_spike &= values - level > np.maximum(_SHARE_OF_FALL * fall, _SHARE_OF_LEVEL * np.abs(level))
     for restart in np.searchsorted(steps, planned_rises):
-        is_spike[restart : restart + _memory(len(values), 0.2)] = False
+        is_spike[restart : restart + breakdown.window(len(values), 0.2)] = False
     found = np.flatnonzero(is_spike)
     firsts = found[np.diff(found, prepend=-len(values)) > _ONSET_ROWS]
     tops = {int(row): float(values[row : row + 2 * _ONSET_ROWS].max()) for row in firsts}

@@ -1,6 +1,7 @@
 """A schedule fitted to a run of another length; see `Schedule.extend` and `Schedule.shrink`."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -93,3 +94,13 @@ class shrunk(Wrapper):
             self.total,
             lambda _: value_at(full, self.schedule.total or 0),
         )
+
+
+def warn_of_jump(saved: float, now: float, update: int) -> None:
+    """Tell the user that a resumed run does not go on at the rate where it stopped."""
+    warnings.warn(
+        f"The learning rate jumps from {saved:.6g} to {now:.6g} on resuming at update {update:,}, "
+        "because the schedule differs from the saved run's. To lengthen a run without a jump, "
+        f"use schedule.extend(total, at={update}).",
+        stacklevel=3,
+    )

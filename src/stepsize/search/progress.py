@@ -10,8 +10,8 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from stepsize.search.record import TrialRecord
-from stepsize.search.trial import Trial
+from stepsize.trials.record import TrialRecord
+from stepsize.trials.trial import Trial
 
 
 class SearchProgress(Progress):

@@ -13,11 +13,11 @@ import numpy as np
 
 from stepsize.schedules import Schedule, arguments, cyclical, one_cycle, piecewise
 from stepsize.schedules.lengths import Length
-from stepsize.search.running import Train, call
+from stepsize.search.model.valley import Floats
+from stepsize.search.model.verdict import rounded
 from stepsize.search.settings import DEFAULT_SHAPE
-from stepsize.search.trial import Trial, TrialNotObeyedError
-from stepsize.search.valley import Floats
-from stepsize.search.verdict import rounded
+from stepsize.trials.running import Train, call
+from stepsize.trials.trial import Trial, TrialNotObeyedError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -113,16 +113,6 @@ def sweep_schedule(steps: int, start: float, end: float, mode: str) -> Schedule:
     return piecewise([(0, start), (steps - 1, end)], shape).over(steps)
 
 
-def has_given_way(losses: Sequence[float]) -> bool:
-    """Whether the loss is now far above all that it did on the way to its minimum."""
-    if len(losses) < 13 or min(losses[-3:]) <= losses[0]:
-        return False
-    finite = [loss for loss in losses if math.isfinite(loss)] or [0.0]
-    before = finite[: max(finite.index(min(finite)) + 1, 10)]
-    high, low = max(before), min(before)
-    return min(losses[-3:]) > high + 2 * max(high - low, 1e-4 * abs(high))
-
-
 def _smoothed(losses: Floats, width: float) -> tuple[Floats, float]:
     """Return the smoothed curve, and the factor by which its noise has shrunk."""
     reach = math.ceil(3 * width)
@@ -202,7 +192,7 @@ def range_test(
     """
     schedule = sweep_schedule(steps, start, end, mode)
     with tempfile.TemporaryDirectory(prefix="stepsize-") as folder:
-        trial = Trial(schedule, seed, folder, hopeless=has_given_way)
+        trial = Trial(schedule, seed, folder, scratch=True)
         call(train, trial)
     if not trial.losses:
         raise TrialNotObeyedError("train() reported no loss: a range test needs trial.report(loss) at every update.")

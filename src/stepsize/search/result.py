@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stepsize.schedules import Schedule
 from stepsize.schedules.files import SYNTAXES, save
-from stepsize.search.record import TrialRecord
+from stepsize.search.model.verdict import decide, doubt
 from stepsize.search.settings import Settings
-from stepsize.search.verdict import decide, doubt
+from stepsize.trials.record import TrialRecord
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from stepsize.schedules import Schedule, arguments
-from stepsize.search import fingerprint, sources
-from stepsize.search.journal import Contents, Journal
-from stepsize.search.planner import LEAST_UPDATES
-from stepsize.search.record import BlowUp, Outcome, Request, TrialRecord, higher_is_better, outcome_of, score_of
+from stepsize.search.journal import fingerprint, sources
+from stepsize.search.journal.file import Contents, Journal
+from stepsize.search.model.planner import LEAST_UPDATES
+from stepsize.search.model.verdict import rounded
 from stepsize.search.result import TuneResult, conclude
 from stepsize.search.settings import Settings, read_shapes
-from stepsize.search.trial import LOG, Trial
-from stepsize.search.verdict import rounded
+from stepsize.trials.record import Outcome, Request, TrialRecord, higher_is_better, outcome_of, score_of
+from stepsize.trials.trial import LOG, Trial
 
 _FEWEST_STEPS = 20
 
@@ -130,8 +130,7 @@ class Search:
         """Return a fresh copy of an awaited trial."""
         request = self._awaited(number)
         schedule = self.settings.shapes[request.shape].with_peak(request.peak).shrink(request.steps)
-        hopeless = BlowUp(request.steps, schedule.warmup_steps)
-        return Trial(schedule, self.settings.seed, self._folder() / f"{number:03}", number=number, hopeless=hopeless)
+        return Trial(schedule, self.settings.seed, self._folder() / f"{number:03}", number=number, scratch=True)
 
     def tell(self, trial: Trial | int, score: Any) -> None:
         """Record the score of a trial, given itself or its number.

@@ -9,9 +9,9 @@ from typing import Any
 
 from stepsize.schedules import Schedule, linear, parse
 from stepsize.schedules.data import from_data, to_data
-from stepsize.search.planner import HIGHEST, LOWEST, Planner
-from stepsize.search.points import Point, without_luck
-from stepsize.search.record import TrialRecord
+from stepsize.search.model.planner import HIGHEST, LOWEST, Planner
+from stepsize.search.model.points import Point, without_luck
+from stepsize.trials.record import TrialRecord
 
 DEFAULT_SHAPE = linear(warmup="20%")
 """Of the shapes measured on the benchmark's design jobs, the best on average and the most forgiving."""

@@ -12,12 +12,12 @@ from functools import partial
 from typing import Literal, TypedDict, Unpack, overload
 
 from stepsize.schedules import Schedule, arguments
+from stepsize.search.executors.local import LocalWorkers, ThisProcess
 from stepsize.search.progress import SearchProgress
-from stepsize.search.record import Outcome
 from stepsize.search.result import TuneResult
-from stepsize.search.running import Train, TrialFailedError, is_passing_failure, run_trial
 from stepsize.search.search import Plan, Search
-from stepsize.search.workers import LocalWorkers, ThisProcess
+from stepsize.trials.record import Outcome
+from stepsize.trials.running import Train, TrialFailedError, is_passing_failure, run_trial
 
 _ASSUMED_WIDTH = 4
 _TIME_MARGIN = 0.9

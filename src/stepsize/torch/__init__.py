@@ -3,14 +3,14 @@
 from stepsize.extras import needs
 
 with needs("torch"):
-    from stepsize.torch.curvature import Sharpness, sharpness
+    from stepsize.torch.ensembles.snapshots import Ensemble, Snapshots
     from stepsize.torch.horizons import HorizonResult, horizon_sweep
-    from stepsize.torch.noise import NoiseScale, noise_scale
-    from stepsize.torch.plateau import Plateau
-    from stepsize.torch.sampler import GrowingBatchSampler
-    from stepsize.torch.scheduler import Scheduler
+    from stepsize.torch.measuring.curvature import Sharpness, sharpness
+    from stepsize.torch.measuring.noise import NoiseScale, noise_scale
+    from stepsize.torch.scheduling.plateau import Plateau
+    from stepsize.torch.scheduling.sampler import GrowingBatchSampler
+    from stepsize.torch.scheduling.scheduler import Scheduler
     from stepsize.torch.searches import range_test, tune
-    from stepsize.torch.snapshots import Ensemble, Snapshots
 
 __all__ = [
     "Ensemble",

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from stepsize.schedules import Schedule, parse, wsd
-from stepsize.torch.batches import RewindableStream
-from stepsize.torch.loop import Loop, Loss, Optimizers
-from stepsize.torch.scheduler import Scheduler
-from stepsize.torch.untouched import Snapshot
+from stepsize.torch.scheduling.scheduler import Scheduler
+from stepsize.torch.training.batches import RewindableStream
+from stepsize.torch.training.loop import Loop, Loss, Optimizers
+from stepsize.torch.training.restoring import SavedState
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -91,14 +91,14 @@ def horizon_sweep(  # noqa: D417
             for _ in range(position, run.cooldown_start):
                 session.update(batches, scheduler)
             is_last = length == max(by_length)
-            trunk = None if is_last else (batches.mark(), Snapshot(*loop.state, session.scaler))
+            trunk = None if is_last else (batches.mark(), SavedState(*loop.state, session.scaler))
             for _ in range(run.cooldown_start, length):
                 session.update(batches, scheduler)
             final = session.evaluate()
             scores[length] = final if math.isfinite(final) else math.nan
             updates, position = updates + length - position, run.cooldown_start
             if trunk:
-                rewind, snapshot = trunk
+                rewind, saved = trunk
                 rewind()
-                snapshot.restore()
+                saved.restore()
     return HorizonResult(scores, dict(by_length), updates)

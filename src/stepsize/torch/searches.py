@@ -14,14 +14,15 @@ from torch import nn
 
 from stepsize import search
 from stepsize.schedules import Schedule
-from stepsize.search import RangeTestResult, Trial, TrialStopped, TuneResult
-from stepsize.search.ranging import has_given_way, read_curve, sweep_schedule
+from stepsize.search import RangeTestResult, TuneResult
+from stepsize.search.ranging import read_curve, sweep_schedule
 from stepsize.search.settings import DEFAULT_SHAPE, read_shapes
 from stepsize.search.tuning import TuneOptions
-from stepsize.torch.batches import Stream
-from stepsize.torch.loop import Loop, Loss, Optimizers
-from stepsize.torch.ranks import Ranks
-from stepsize.torch.scheduler import Scheduler
+from stepsize.torch.scheduling.scheduler import Scheduler
+from stepsize.torch.training.batches import Stream
+from stepsize.torch.training.loop import Loop, Loss, Optimizers
+from stepsize.torch.training.processes import Ranks
+from stepsize.trials import Trial, TrialStopped
 
 _PROBE_BATCHES = 4
 _PROBES = 50  # Four forward passes at every second update cost about half as much as the updates.
@@ -128,7 +129,7 @@ def range_test(
     are those of `stepsize.range_test` and of `stepsize.torch.tune`.
     """
     loop = Loop(model, optimizer, loss, batches, accumulate=accumulate, clip=clip, autocast=autocast)
-    trial = Trial(schedule := sweep_schedule(steps, start, end, mode), hopeless=has_given_way)
+    trial = Trial(schedule := sweep_schedule(steps, start, end, mode), scratch=True)
     every = max(trial.steps // _PROBES, 1)
     rates, curve = [], []
     with loop.session(seed) as session, suppress(TrialStopped):

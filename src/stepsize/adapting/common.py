@@ -1,0 +1,76 @@
+"""What all the framework adapters share: fitting a schedule to a run, and their duties to a trial."""
+
+import gc
+from collections.abc import Callable
+from pathlib import Path
+
+from stepsize.schedules import Schedule
+from stepsize.schedules.lengths import UnresolvedError
+from stepsize.trials.trial import ScheduleLike, Trial, TrialNotObeyedError, _running, watch_clock
+
+
+def fitted(schedule: Schedule, remedy: str, **run: int | None) -> Schedule:
+    """Fill in what a schedule leaves open about its run. What it already says, it keeps.
+
+    Args:
+        schedule: The user's schedule.
+        remedy: Why the framework may not know enough, and what else to pass; for the error.
+        **run: Arguments of `.over`, with None for those that the framework does not know.
+    """
+    given = schedule.span.given()
+    news = {name: value for name, value in run.items() if value is not None and name not in given}
+    try:
+        resolved = schedule.over(**news) if news else schedule
+        _ = resolved._curve
+    except UnresolvedError as error:
+        raise UnresolvedError(f"{error} {remedy}") from None
+    return resolved
+
+
+def whole_epoch(batches: int | None, accumulation: int) -> int | None:
+    """Return the updates in an epoch where accumulation runs on across epochs, if that is a whole number."""
+    return batches // accumulation if batches and batches % accumulation == 0 else None
+
+
+def second_scheduler(other: str, fix: str) -> ValueError:
+    """Return the error for an optimizer that something else already schedules."""
+    return ValueError(f"{other} also sets this optimizer's learning rate, and the two would fight over it: {fix}.")
+
+
+def watch_end(trial: Trial) -> Callable[[], bool]:
+    """Return a test of whether the search has moved on from a trial. One made by hand is never over."""
+    in_search = _running.get() is trial
+    return lambda: in_search and _running.get() is not trial
+
+
+def free_earlier_trials(source: ScheduleLike) -> None:
+    """Frameworks keep their models in reference cycles, so those of a search would pile up on the device."""
+    if _running.get() is source:
+        gc.collect()
+
+
+def lies_in(path: str | Path | None, folder: Path) -> bool:
+    """Whether `path` is `folder` or lies below it."""
+    return path is not None and Path(path).resolve().is_relative_to(folder.resolve())
+
+
+def check_fresh_start(trial: Trial, updates_done: int, fix: str) -> None:
+    """Refuse an experiment that would go on from other training, as its score would not be its own."""
+    if updates_done and trial.scratch:
+        raise TrialNotObeyedError(f"A trial starts at update 0, but this run is at update {updates_done:,}: {fix}.")
+
+
+class Usage:
+    """Lets a search check that a trial's schedule was used, where compiled code hides the count of updates."""
+
+    def __init__(self, source: ScheduleLike, fix: str) -> None:
+        self.seen = False
+        self._fix = fix
+        if isinstance(source, Trial):
+            self._steps = source.steps
+            watch_clock(self._updates)
+
+    def _updates(self) -> int:
+        if not self.seen:
+            raise TrialNotObeyedError(f"The trial's schedule never reached an optimizer that ran: {self._fix}.")
+        return self._steps

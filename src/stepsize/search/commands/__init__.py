@@ -1,0 +1,1 @@
+"""Programs and source files as training functions."""

@@ -1,0 +1,65 @@
+"""A training function named as FILE.py:FUNCTION."""
+
+import importlib.util
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from stepsize.schedules.arguments import unknown
+from stepsize.search.journal import fingerprint, sources
+from stepsize.trials.trial import Trial
+
+
+@dataclass(frozen=True)
+class Target:
+    """Imports its file where it is first needed, so it reaches other processes as just a path and a name."""
+
+    path: Path
+    name: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Target":
+        """Read `FILE.py:FUNCTION`, without running the file."""
+        file, _, name = text.rpartition(":")
+        if not (file.endswith(".py") and name.isidentifier()):
+            raise ValueError(
+                f"Expected FILE.py:FUNCTION, such as train.py:train, not {text!r}. A command goes after --."
+            )
+        if not Path(file).is_file():
+            raise ValueError(f"There is no file {file} in {Path.cwd()}.")
+        return cls(Path(file).resolve(), name)
+
+    def load(self) -> ModuleType:
+        """Import the file as `python FILE.py` would find its neighbours, but not as `__main__`."""
+        name = self.path.stem
+        if name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(self.path):
+            name = f"_target_{name}"
+        if name not in sys.modules:
+            spec: Any = importlib.util.spec_from_file_location(name, self.path)
+            sys.path.insert(0, str(self.path.parent))
+            sys.argv[:] = [str(self.path)]  # The file may parse arguments of its own.
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+            try:
+                spec.loader.exec_module(sys.modules[name])
+            except BaseException:
+                del sys.modules[name]
+                raise
+        return sys.modules[name]
+
+    def check(self) -> None:
+        """Raise if the file has no such function."""
+        module = self.load()
+        if not callable(getattr(module, self.name, None)):
+            own = [name for name, item in vars(module).items() if getattr(item, "__module__", "") == module.__name__]
+            raise unknown(f"function in {self.path.name}", self.name, own or ["(it defines none)"])
+
+    def __call__(self, trial: Trial) -> Any:
+        """Run the function."""
+        return getattr(self.load(), self.name)(trial)
+
+    def fingerprint(self) -> dict[str, str]:
+        """Digest the file, the local code that it imports, and the values that the function reaches."""
+        files = sources.of_files([self.path], [self.path.parent, Path.cwd()])
+        return fingerprint.of_job(getattr(self.load(), self.name)) | files

@@ -1,0 +1,1 @@
+"""Snapshots of a run's weights, and ensembles of them."""

@@ -1,0 +1,131 @@
+"""A loss on fixed batches, as a function of one flat vector of parameters."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from stepsize.schedules import arguments
+from stepsize.torch.training.batches import loaders
+from stepsize.torch.training.loop import Loss, device_of, loss_on
+from stepsize.torch.training.restoring import SavedState, untouched
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the module inside the wrappers of `torch.compile` and data parallelism."""
+    if isinstance(model, DistributedDataParallel | nn.DataParallel):
+        return unwrapped(model.module)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else unwrapped(inner)
+
+
+class Objective:
+    """Gives the gradient on each batch, and the same one every time: dropout masks and buffers are replayed."""
+
+    def __init__(
+        self, model: nn.Module, loss: Loss, batches: list[Any], parameters: Iterable[Tensor], seed: int
+    ) -> None:
+        self.batches = batches
+        self.parameters = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
+        if not self.parameters:
+            raise ValueError("There is nothing to measure: every parameter has requires_grad=False.")
+        if any(hasattr(parameter, "device_mesh") for parameter in self.parameters):
+            raise ValueError("The model's parameters are sharded: measure a copy that is whole in one process.")
+        self._model, self._loss, self._seed = model, loss, seed
+        self._device = device_of(model)
+        self._buffers = SavedState([module._buffers for module in model.modules() if module._buffers])
+        self._sizes = [parameter.numel() * (1 + parameter.is_complex()) for parameter in self.parameters]
+        is_double = any(parameter.dtype in (torch.float64, torch.complex128) for parameter in self.parameters)
+        self._dtype = torch.float64 if is_double else torch.float32
+
+    def loss(self, index: int) -> Tensor:
+        """Run the model on one batch."""
+        self._buffers.restore()
+        self._buffers.seed(self._seed + index)
+        value = loss_on(self._model, self._loss, self.batches[index], self._device)
+        if not value.requires_grad:
+            raise ValueError("The loss does not depend on the parameters: return it without .detach() or no_grad().")
+        if not value.isfinite():
+            raise ValueError(f"The loss on batch {index} is {value.item()}: measure the model before it diverges.")
+        return value
+
+    def gradient(self, index: int) -> Tensor:
+        """Return the gradient on one batch."""
+        return self.flatten(torch.autograd.grad(self.loss(index), self.parameters, allow_unused=True))
+
+    def flatten(self, pieces: Sequence[Tensor | float | None]) -> Tensor:
+        """Join a tensor or a number for each parameter into a real vector of at least single precision."""
+        vector = torch.empty(sum(self._sizes), dtype=self._dtype, device=self._device)
+        for place, piece in zip(vector.split(self._sizes), pieces, strict=True):
+            if not isinstance(piece, Tensor):
+                place.fill_(piece or 0)
+            else:
+                dense = piece.detach().to_dense()
+                real = torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
+                place.view(real.shape).copy_(real)
+        return vector
+
+    def split(self, vector: Tensor) -> list[Tensor]:
+        """Undo `flatten`."""
+        return [
+            (torch.complex(piece[::2], piece[1::2]) if parameter.is_complex() else piece)
+            .view_as(parameter)
+            .to(parameter)
+            for piece, parameter in zip(vector.split(self._sizes), self.parameters, strict=True)
+        ]
+
+
+def dot(left: Tensor, right: Tensor) -> float:
+    """Return an inner product. `sum` adds in a cascade, where `torch.dot` and `norm` lose digits on long vectors."""
+    return (left * right).sum().item()
+
+
+@contextmanager
+def measuring(
+    model: nn.Module,
+    loss: Loss,
+    batches: Iterable[Any],
+    *,
+    count: int | None,
+    usual_count: int,
+    seed: int,
+    parameters: Iterable[Tensor] | None = None,
+) -> Iterator[Objective]:
+    """Fix `count` batches and yield their objective, leaving no trace.
+
+    Without a count, a list is used whole, and a loader or stream, which may be endless, gives `usual_count`.
+    """
+    if isinstance(batches, Tensor | Mapping):
+        raise TypeError("batches is a single batch: put it in a list, as in [batch].")
+    if count is not None:
+        count = arguments.count("count", count)
+    elif not isinstance(batches, list | tuple):
+        count = usual_count
+    model = unwrapped(model)
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        _eager(),
+        untouched(model, loss, *loaders(batches)) as saved,
+    ):
+        saved.seed(seed)
+        if not (fixed := list(islice(batches, count))):
+            raise ValueError("batches is empty: if it is an iterator that was used up, make a new one.")
+        try:
+            yield Objective(model, loss, fixed, model.parameters() if parameters is None else parameters, seed)
+        except Exception as error:
+            if isinstance(batches, tuple | list) and all(isinstance(batch, Tensor) for batch in batches):
+                error.add_note("Each tensor in batches was taken for a batch. If they are one, write [(x, y)].")
+            raise
+
+
+def _eager() -> Any:
+    """Compiled code has no second derivative, and would be compiled anew for the measurement."""
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        return torch.compiler.set_stance("force_eager")
+    return nullcontext()

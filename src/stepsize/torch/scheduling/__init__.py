@@ -1,0 +1,1 @@
+"""Applying a schedule to optimizers and loaders."""

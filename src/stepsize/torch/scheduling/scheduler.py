@@ -1,0 +1,250 @@
+"""The one PyTorch scheduler, for every schedule."""
+
+import math
+import operator
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, SupportsFloat
+
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from stepsize.schedules import Schedule
+from stepsize.schedules.retime import warn_of_jump
+from stepsize.torch.scheduling.groups import (
+    Group,
+    GroupSchedules,
+    has_momentum,
+    read_schedules,
+    record_bases,
+    share_out,
+    write,
+    write_momentum,
+)
+from stepsize.torch.scheduling.hooks import Attachment, update_was_applied
+from stepsize.torch.scheduling.plateau import Plateau, PlateauState
+from stepsize.trials.trial import ScheduleLike, schedule_of, watch_clock
+
+FORMAT = 1
+
+
+class Scheduler(LRScheduler):
+    """Apply a schedule to one optimizer or several. Call `step()` after each `optimizer.step()`.
+
+    The group with the highest base rate follows the schedule, and the others keep their ratio to it.
+    The state is the position, so optimizer and scheduler may be built and loaded in any order.
+
+    Args:
+        optimizer: An optimizer, or several that share the clock.
+        schedule: A schedule, its text form, a config or a `Trial`. For a schedule per group, a list
+            in the groups' order, or a dict by group number or by the groups' `"name"`.
+        scaler: The gradient scaler, so that the updates it skips do not advance the schedule.
+        start: The number of updates already finished.
+        momentum: A schedule for momentum (Adam's β₁). One-cycle brings its own.
+        weight_decay: A schedule for weight decay. Groups keep their ratios here too, so none stays none.
+        plateau: Cuts to make on top of the schedule; see `observe`.
+
+    Attributes:
+        last_epoch: The number of finished updates, under PyTorch's name for it.
+
+    Examples:
+        >>> import torch
+        >>> optimizer = torch.optim.SGD(torch.nn.Linear(2, 1).parameters())
+        >>> scheduler = Scheduler(optimizer, "linear(peak=0.1).over(10)")
+        >>> for _ in range(5):
+        ...     optimizer.step()
+        ...     scheduler.step()
+        >>> scheduler.get_last_lr()
+        [0.05]
+    """
+
+    _step_count = 0  # Accelerate adds to this; the clock here does not use it.
+
+    def __init__(
+        self,
+        optimizer: Optimizer | Iterable[Optimizer],
+        schedule: GroupSchedules,
+        scaler: GradScaler | None = None,
+        start: int = 0,
+        *,
+        momentum: ScheduleLike | None = None,
+        weight_decay: GroupSchedules | None = None,
+        plateau: Plateau | None = None,
+    ) -> None:
+        # LRScheduler.__init__ would wrap optimizer.step and compute each rate from the last.
+        self.optimizers: list[Any] = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
+        if not self.optimizers or not all(isinstance(item, Optimizer) for item in self.optimizers):
+            raise TypeError(f"Scheduler takes an optimizer, or a list of them, and then a schedule: got {optimizer!r}.")
+        if operator.index(start) < 0:
+            raise ValueError(f"start={start} counts finished updates, so it must be 0 or more.")
+        self.optimizer = self.optimizers[0]
+        self.last_epoch = int(start)
+        self.schedule = read_schedules(schedule)
+        self._momentum = None if momentum is None else self._over_run(schedule_of(momentum))
+        self._weight_decay = None if weight_decay is None else read_schedules(weight_decay)
+        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._plateau, self._plateau_state = plateau, PlateauState()
+        self._skipped, self._applied = 0, False
+        self._momentum_queue: list[float] = []
+        self._objection: str | None = None
+        self._orphaned_rate: float | None = None
+        self._resumed = False
+        self._bind()
+        self._attach()
+        watch_clock(lambda: self.last_epoch + self._skipped)
+
+    def step(self) -> None:  # type: ignore[override]
+        """Count one finished update, and set the rates of the next."""
+        if self._scaler:
+            applied, self._applied = self._applied, False
+            if not applied and not self._objection:
+                self._skipped += 1
+                return
+        if not self._queue:
+            self._step_in_full()
+            return
+        self.last_epoch += 1
+        rate, top = self._queue.pop(), self._top
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = group["initial_lr"] / top * rate
+        if self._momentum_queue:
+            momentum = self._momentum_queue.pop()
+            for optimizer in self.optimizers:
+                for group in optimizer.param_groups:
+                    write_momentum(group, momentum)
+
+    def observe(self, metric: SupportsFloat) -> None:
+        """Take a validation metric, and cut the rates if it has stopped improving. Warm-up is left alone."""
+        if self._plateau is None:
+            raise ValueError("observe() needs a rule: build the scheduler with plateau=ss.torch.Plateau(...).")
+        if self.last_epoch >= max(schedule.warmup_steps for schedule, _ in self._rates):
+            self._plateau_state = self._plateau.after(self._plateau_state, float(metric))
+            self._apply()
+
+    def get_last_lr(self) -> list[Any]:
+        """Return the rate of each group for the coming update, as floats."""
+        return [float(group["lr"]) for group in self._groups()]
+
+    get_lr = get_last_lr
+
+    @property
+    def base_lrs(self) -> list[float]:  # type: ignore[override]
+        """The rate that each group had before any scheduler touched it."""
+        return [group["initial_lr"] for group in self._groups()]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position, as plain values under fixed keys."""
+        plateau = {f"plateau_{name}": value for name, value in self._plateau_state._asdict().items()}
+        return {"format": FORMAT, "last_epoch": self.last_epoch, "rate": self._leading_rate(), **plateau}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go to a saved position, also one saved by a scheduler of PyTorch's own.
+
+        The schedule in the code wins. If that makes the rate jump, a warning gives both values.
+        """
+        if state_dict.get("format", FORMAT) != FORMAT:
+            raise ValueError(f"This scheduler state has format {state_dict['format']}: upgrade stepsize to read it.")
+        if "last_epoch" not in state_dict:
+            raise ValueError("This is no scheduler's state (it has no 'last_epoch'): pass start= to set the position.")
+        self.last_epoch = max(int(state_dict["last_epoch"]), 0)
+        self._plateau_state = PlateauState(
+            *(state_dict.get(f"plateau_{name}", default) for name, default in PlateauState._field_defaults.items())
+        )
+        self._resumed, self._orphaned_rate = True, None
+        self._apply()
+        saved = state_dict.get("rate", max(map(float, state_dict.get("_last_lr", ())), default=None))
+        if saved is not None and not math.isclose(saved, now := self._leading_rate(), rel_tol=1e-6):
+            warn_of_jump(saved, now, self.last_epoch)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._attach()  # A copied optimizer has no hooks.
+
+    def _groups(self) -> list[Group]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def _over_run(self, other: Schedule) -> Schedule:
+        """Let a schedule for another setting share the run of the rate's."""
+        lead = self.schedule if isinstance(self.schedule, Schedule) else next(iter(self.schedule.values()))
+        return other if other.total else other.over(**lead.span.given())
+
+    def _attach(self) -> None:
+        for optimizer in self.optimizers:
+            attachment = Attachment.claim(optimizer, self)
+            if self._scaler:
+                attachment.count_updates()
+
+    def _bind(self) -> None:
+        """Work out what each group follows. Groups are looked up anew at each step: loading replaces them."""
+        for optimizer in self.optimizers:
+            record_bases(optimizer, "lr")
+            if self._weight_decay is not None:
+                record_bases(optimizer, "weight_decay")
+        groups = self._groups()
+        self._rates = share_out(self.schedule, groups, "lr")
+        decays = [] if self._weight_decay is None else share_out(self._weight_decay, groups, "weight_decay")
+        fitted = {schedule: self._over_run(schedule) for schedule in {schedule for schedule, _ in decays}}
+        self._decays = [(fitted[schedule], ratio) for schedule, ratio in decays]
+        if self._momentum and not any(map(has_momentum, groups)):
+            raise ValueError(f"{type(self.optimizer).__name__} has no momentum or betas to schedule: drop momentum=.")
+        momenta = {schedule: self._momentum or schedule.momentum for schedule in {s for s, _ in self._rates}}
+        self._momenta = [momenta[schedule] for schedule, _ in self._rates] if any(momenta.values()) else []
+        self._top = max(self.base_lrs)
+        self._is_plain = (
+            isinstance(self.schedule, Schedule)
+            and self._top > 0
+            and not self._decays
+            and all(isinstance(group["lr"], int | float) for group in groups)
+        )
+        self._apply()
+
+    def _leading_rate(self) -> float:
+        t, multiplier = self.last_epoch, self._plateau_state.multiplier
+        return max(ratio * (schedule(t) * multiplier) for schedule, ratio in self._rates)
+
+    def _apply(self) -> None:
+        t, multiplier, groups = self.last_epoch, self._plateau_state.multiplier, self._groups()
+        self._queue: list[float] = []
+        for group, (schedule, ratio) in zip(groups, self._rates, strict=True):
+            write(group, "lr", ratio * (schedule(t) * multiplier))
+        for group, (schedule, ratio) in zip(groups, self._decays, strict=False):
+            write(group, "weight_decay", ratio * schedule(t))
+        for group, momentum in zip(groups, self._momenta, strict=False):
+            if momentum:
+                write_momentum(group, momentum(t))
+
+    def _step_in_full(self) -> None:
+        if self._objection:
+            raise RuntimeError(self._objection)
+        if self._orphaned_rate is not None:
+            warnings.warn(
+                f"The optimizer was resumed at rate {self._orphaned_rate:.6g}, but the scheduler was not, and gave "
+                f"{self._leading_rate():.6g}: load its state too, or pass start=.",
+                stacklevel=3,
+            )
+            self._orphaned_rate = None
+        self.last_epoch += 1
+        self._apply()
+        if self._is_plain:  # Queue the rates to come, last first, for the short path in `step`.
+            rates, multiplier = self._rates[0][0].ahead(self.last_epoch)[:0:-1], self._plateau_state.multiplier
+            self._queue = rates if multiplier == 1 else [rate * multiplier for rate in rates]
+            if momentum := next(iter(self._momenta), None):
+                self._momentum_queue = momentum.ahead(self.last_epoch)[:0:-1]
+
+    # Called by the optimizers' attachments
+
+    def _optimizer_loaded(self) -> None:
+        loaded = max(self.get_last_lr())
+        self._bind()
+        if not self._resumed and self.last_epoch == 0 and not math.isclose(loaded, self._leading_rate(), rel_tol=1e-6):
+            self._orphaned_rate = loaded
+
+    def _optimizer_stepped(self, optimizer: Optimizer) -> None:
+        if self._scaler and update_was_applied(optimizer, self._scaler):
+            self._applied = True
+
+    def _replaced(self) -> None:
+        self._queue = []
+        self._objection = "A newer Scheduler drives this optimizer, and two would fight over its rate: step only one."

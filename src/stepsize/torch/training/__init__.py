@@ -1,0 +1,1 @@
+"""Training a user's live model, and putting it back as it was."""

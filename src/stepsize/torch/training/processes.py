@@ -1,0 +1,90 @@
+"""Keeping the processes of a DistributedDataParallel model in step."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from stepsize.trials.running import Train, TrialFailedError
+from stepsize.trials.trial import Trial, TrialStopped
+
+T = TypeVar("T")
+
+
+def _run_together(train: Train, trial: Trial) -> Any:
+    """Run a trial in one of several processes, where only what all have agreed on may count as divergence."""
+    try:
+        return train(trial)
+    except TrialStopped:
+        return math.nan
+    except Exception as error:
+        raise TrialFailedError(f"{type(error).__name__} in process {distributed.get_rank()}: {error}") from error
+
+
+class Ranks:
+    """The processes that train a model together. For a model that is not wrapped in DDP, just this one."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.ddp = next((module for module in model.modules() if isinstance(module, DistributedDataParallel)), None)
+
+    @property
+    def leads(self) -> bool:
+        """Whether this process is the one that prints and writes."""
+        return self.ddp is None or distributed.get_rank(self.ddp.process_group) == 0
+
+    def mean(self, total: float, weight: float = 1.0) -> float:
+        """Return Σ total / Σ weight, the same to the bit in every process. One NaN makes all NaN."""
+        if self.ddp is None:
+            return total / weight
+        dtype = torch.float64 if self.ddp.device.type == "cpu" else torch.float32
+        sums = torch.tensor([total, weight], dtype=dtype, device=self.ddp.device)
+        distributed.all_reduce(sums, group=self.ddp.process_group)
+        return float(sums[0] / sums[1])
+
+    def lead_or_follow(self, train: Train, search: Callable[[Train], T]) -> T:
+        """Run `search` in the first process, and its trials in all.
+
+        The others only follow, so clocks, journals and Ctrl-C cannot set them at odds. A process whose trial
+        raises leaves at once without a word to the rest, which may be inside another collective; the launcher
+        then ends them.
+        """
+        if self.ddp is None:
+            return search(train)
+        if not self.leads:
+            while isinstance(message := self._share(None), Trial):
+                _run_together(train, message)
+            if isinstance(message, BaseException):
+                raise message
+            result: T = message
+            return result
+
+        in_step = True
+
+        def together(trial: Trial) -> Any:
+            nonlocal in_step
+            self._share(trial)
+            in_step = False
+            score = _run_together(train, trial)
+            in_step = True
+            return score
+
+        together.__wrapped__ = train  # type: ignore[attr-defined]  # The journal's fingerprint follows this.
+        try:
+            result = search(together)
+        except Exception as error:
+            if in_step:
+                self._share(RuntimeError(f"The search failed in the first process: {error}"))
+            raise
+        if not in_step:
+            raise KeyboardInterrupt
+        self._share(result)
+        return result
+
+    def _share(self, message: Any) -> Any:
+        assert self.ddp is not None
+        box, group = [message], self.ddp.process_group
+        distributed.broadcast_object_list(box, distributed.get_global_rank(group, 0), group, self.ddp.device)
+        return box[0]

@@ -1,0 +1,70 @@
+"""Running one trial, and telling divergence from failure."""
+
+import gc
+import math
+import shutil
+import time
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor
+from typing import Any, TypeAlias
+
+from stepsize.trials import breakdown
+from stepsize.trials.record import Outcome, outcome_of, score_of
+from stepsize.trials.trial import Trial, TrialNotObeyedError, TrialStopped
+
+Train: TypeAlias = Callable[[Trial], Any]
+_HARMLESS_PEAK = 2e-10  # An error that persists down to here is a bug, and its traceback is shown.
+
+
+class TrialFailedError(RuntimeError):
+    """A trial crashed for a reason that says nothing about its rate."""
+
+
+def is_passing_failure(error: BaseException) -> bool:
+    """Whether another attempt might succeed: memory ran out, a worker died or a command failed."""
+    return isinstance(error, MemoryError | BrokenExecutor | TrialFailedError) or any(
+        sign in f"{type(error).__name__} {error}".lower()
+        for sign in ("outofmemory", "out of memory", "resource_exhausted", "resourceexhausted", "allocate memory")
+    )
+
+
+def shows_divergence(error: BaseException, trial: Trial | None = None) -> bool:
+    """Whether an error is how a run that blew up ended: metrics and samplers reject NaN with errors of their own."""
+    if is_passing_failure(error) or isinstance(error, TrialNotObeyedError):
+        return False
+    if trial and (trial.stopped or (len(trial.losses) > 1 and not math.isfinite(trial.losses[-1]))):
+        return True
+    return breakdown.names_non_finite(error)
+
+
+def call(train: Train, trial: Trial) -> Any:
+    """Call the training function. Return NaN if the run diverged, however that showed."""
+    try:
+        with trial._watching():
+            return train(trial)
+    except TrialStopped:
+        pass
+    except SystemExit as error:
+        if isinstance(error.__context__, KeyboardInterrupt):  # Lightning's answer to Ctrl-C.
+            raise error.__context__ from None
+        if type(error) is SystemExit and not error.code:
+            raise TrialNotObeyedError("train() called sys.exit(): return the score instead.") from error
+        raise
+    except Exception as error:
+        if not shows_divergence(error, trial) or (trial._schedule.peak or 1) < _HARMLESS_PEAK:
+            raise
+    gc.collect(1)  # The traceback held the model.
+    return math.nan
+
+
+def run_trial(train: Train, trial: Trial, metric: str | None) -> Outcome:
+    """Run a trial in this process, and check that it was obeyed."""
+    if trial._dir:  # A checkpoint left by an earlier attempt must not be resumed from.
+        shutil.rmtree(trial._dir, ignore_errors=True)
+    started = time.perf_counter()
+    returned = call(train, trial)
+    outcome = outcome_of(
+        trial, math.nan if trial.stopped else score_of(returned, metric), time.perf_counter() - started
+    )
+    trial._check_obeyed(diverged=outcome.score is None)
+    return outcome
