@@ -130,7 +130,7 @@ def _default_journal(
 ) -> Path:
     """Return the newest journal that this job wrote, or else a new one: an edited job starts afresh."""
     from stepsize.search.journal.file import JournalMismatchError
-    from stepsize.search.journal.sources import digest
+    from stepsize.search.journal.identity import digest
 
     script = next((word for word in target if re.search(r"\.\w+(:\w+)?$", word) and "{" not in word), target[0])
     stem = f"{re.sub(r'[^A-Za-z0-9_]+', '-', Path(script).stem)[:40]}-{digest([target, steps, settings])[:6]}"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from stepsize.schedules import Schedule, arguments
-from stepsize.search.journal import fingerprint, sources
+from stepsize.search.journal import identity
 from stepsize.search.journal.file import Contents, Journal
 from stepsize.search.model.planner import LEAST_UPDATES
 from stepsize.search.model.verdict import rounded
@@ -89,7 +89,7 @@ class Search:
         self._scratch: Path | None = None
         self._state = Contents(self.settings, {})
         if journal is not None:
-            digests = fingerprint.of_job(job) if job else {}
+            digests = identity.of_job(job) if job else {}
             self._journal = Journal(Path(journal), self.settings, digests, same_job=same_job)
             self._state = self._journal.contents
 
@@ -143,7 +143,7 @@ class Search:
             score = outcome_of(trial, math.nan if trial.stopped else score_of(score, self.settings.metric), 0.0)
         record = TrialRecord(**vars(request), **vars(score))
         if self._journal:
-            self._journal.add_trial(record, () if self._state.trials else self._changed_by_running())
+            self._journal.add_trial(record)
         self._state.trials[record.number] = record
         _clear(self._folder() / f"{record.number:03}")
 
@@ -192,11 +192,6 @@ class Search:
             return self._journal.trial_folders
         self._scratch = self._scratch or Path(tempfile.mkdtemp(prefix="stepsize-"))
         return self._scratch
-
-    def _changed_by_running(self) -> list[str]:
-        now = fingerprint.of_job(self._job) if self._job else {}
-        changed = [name for name, digest in self._state.job.items() if now.get(name) != digest]
-        return [name for name in changed if now and not name.startswith(sources.SOURCE)]
 
 
 def _clear(folder: Path) -> None:

@@ -8,12 +8,11 @@ import sys
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 
 from stepsize.schedules.arguments import unknown
 from stepsize.search.commands.scores import read_metric
-from stepsize.search.journal import sources
+from stepsize.search.journal import identity
 from stepsize.trials.running import TrialFailedError
 from stepsize.trials.trial import LOG, Trial, TrialNotObeyedError
 
@@ -94,15 +93,10 @@ class Command:
         except ValueError as error:
             raise TrialNotObeyedError(f"{error}\n{_tail(log)}") from None
 
-    def fingerprint(self) -> dict[str, str]:
-        """Digest the command, the files that it names, and the local code that those import."""
-        named = [self.folder / word for argument in self.arguments for word in (argument, argument.partition("=")[2])]
-        scripts = [path.parent for path in named if path.suffix == ".py"]
-        for option, module in pairwise(self.arguments):
-            if option in ("-m", "--module"):
-                named += sources.module_files(f"{module}.__main__", [self.folder])
-        files = sources.of_files(named, [self.folder, *scripts])
-        return {f"{sources.SOURCE}the command": sources.digest([*self.arguments, self.result_file]), **files}
+    def identity(self) -> dict[str, str]:
+        """Digest the command, and the scripts that it names."""
+        scripts = [path for word in self.arguments if word.endswith(".py") and (path := self.folder / word).is_file()]
+        return {"the command": identity.digest([*self.arguments, self.result_file]), **identity.of_files(scripts)}
 
 
 def _fill(text: str, trial: Trial, folder: str) -> str:

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from stepsize.schedules.arguments import unknown
-from stepsize.search.journal import fingerprint, sources
+from stepsize.search.journal import identity
 from stepsize.trials.trial import Trial
 
 
@@ -59,7 +59,6 @@ class Target:
         """Run the function."""
         return getattr(self.load(), self.name)(trial)
 
-    def fingerprint(self) -> dict[str, str]:
-        """Digest the file, the local code that it imports, and the values that the function reaches."""
-        files = sources.of_files([self.path], [self.path.parent, Path.cwd()])
-        return fingerprint.of_job(getattr(self.load(), self.name)) | files
+    def identity(self) -> dict[str, str]:
+        """Digest the file."""
+        return identity.of_files([self.path])

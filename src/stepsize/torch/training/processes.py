@@ -71,7 +71,6 @@ class Ranks:
             in_step = True
             return score
 
-        together.__wrapped__ = train  # type: ignore[attr-defined]  # The journal's fingerprint follows this.
         try:
             result = search(together)
         except Exception as error:

@@ -1,5 +1,6 @@
 """The one mechanism by which a measurement leaves no trace."""
 
+import inspect
 import random
 import signal
 import threading
@@ -18,7 +19,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Sampler
 
-from stepsize.search.journal.fingerprint import reached_by
 from stepsize.torch.scheduling.hooks import Attachment
 
 _STATEFUL = (nn.Module, Optimizer, GradScaler, LRScheduler, Sampler)
@@ -85,7 +85,8 @@ class SavedState:
             self._undo.append(partial(setattr, item, "_iterator", item._iterator))
             children = (item.generator, item.sampler, item.batch_sampler, *_generators_of(item.dataset))
         elif isinstance(item, FunctionType):  # A loss may use modules beside the model.
-            children = [value for value in reached_by(item).values() if isinstance(value, nn.Module | nn.Parameter)]
+            reached = [value for names in inspect.getclosurevars(item)[:2] for value in names.values()]
+            children = [value for value in reached if isinstance(value, nn.Module | nn.Parameter)]
         elif isinstance(item, Attachment):  # The user's scheduler must not notice that another stood in.
             children = (vars(item), item.owner())
         elif isinstance(item, _STATEFUL):
