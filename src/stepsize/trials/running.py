@@ -20,6 +20,10 @@ class TrialFailedError(RuntimeError):
     """A trial crashed for a reason that says nothing about its rate."""
 
 
+class TrialCrashedError(TrialFailedError):
+    """A trial's program ended in an error, which its rate may or may not have caused."""
+
+
 def is_passing_failure(error: BaseException) -> bool:
     """Whether another attempt might succeed: memory ran out, a worker died or a command failed."""
     return isinstance(error, MemoryError | BrokenExecutor | TrialFailedError) or any(
