@@ -38,6 +38,33 @@ RateColumn = Annotated[str | None, typer.Option("--rate", metavar="COLUMN", help
 LossColumn = Annotated[str | None, typer.Option("--loss", metavar="COLUMN", help="The column of losses.")]
 PICTURES = (".png", ".svg")
 
+_FLAGS = (
+    "budget|epochs|journal|max_peak|maximize|metric|pattern|result_file|retries|same_job|schedule|seed|start|steps"
+    "|steps_per_epoch|time_limit|unwatched|whole_epochs|workers|writes_nothing|cpus|gpus"
+)
+_ARGUMENT = re.compile(rf"(?<![\w.'\"/(-])(?P<name>{_FLAGS})=(?P<value>True|False|None|(?=[\w'\"]))?")
+_ARGUMENT_AND_FLAG = re.compile(r"\b\w+=\w*(?: or \w+=)? \((--[\w-]+)(?:, (--[\w-]+))?\)")
+_TRIAL_FIELD = re.compile(r"\btrial\.(dir|epochs|peak|schedule|seed|steps)\b")
+
+
+def as_flags(text: str, *, for_command: bool = True) -> str:
+    """Reword a message for the command line: `budget=4` becomes `--budget 4`.
+
+    For a command, `trial.dir` becomes `{dir}` too. Indented lines quote the user's own output, and stay as they are.
+    """
+
+    def flag(match: re.Match[str]) -> str:
+        name = {"whole_epochs": "epochs"}.get(match["name"], match["name"].replace("_", "-"))
+        if name == "maximize":
+            return {"True": "--maximize", "False": "--minimize"}.get(match["value"], "--maximize or --minimize")
+        return f"no --{name}" if match["value"] in ("False", "None") else f"--{name}{' ' * (match['value'] == '')}"
+
+    def reword(line: str) -> str:
+        line = _ARGUMENT.sub(flag, _ARGUMENT_AND_FLAG.sub(lambda both: " or ".join(filter(None, both.groups())), line))
+        return _TRIAL_FIELD.sub(r"{\1}", line) if for_command else line
+
+    return "\n".join(line if line.startswith(" ") else reword(line) for line in text.split("\n"))
+
 
 def fail(message: object, code: Exit = Exit.BAD_INPUT) -> NoReturn:
     """End the command with a message on stderr."""
@@ -53,7 +80,7 @@ def input_errors() -> Iterator[None]:
     except OSError as error:
         fail(f"{error.filename}: {error.strerror}." if error.filename else error)
     except (ValueError, MissingExtraError) as error:
-        fail(error)
+        fail(as_flags(str(error), for_command=False))
 
 
 def check_output(path: Path | None, suffixes: Collection[str], force: bool) -> None:
