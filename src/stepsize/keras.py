@@ -20,7 +20,7 @@ from stepsize.adapting.common import (
 from stepsize.extras import needs
 from stepsize.schedules.arrays import Array, Backend, backend_of
 from stepsize.schedules.data import to_data
-from stepsize.schedules.retime import warn_of_jump
+from stepsize.schedules.families.retime import warn_of_jump
 from stepsize.trials.trial import ScheduleLike, Trial, schedule_of
 
 with needs("keras"):

@@ -1,3 +1,5 @@
+import pickle
+
 """Text, files and configs."""
 
 import pytest
@@ -104,3 +106,9 @@ def test_pictures():
     assert line.get_xdata()[-1] == 10_000
     assert ss.cosine()._repr_svg_().startswith("<svg")
     assert ss.cosine(warmup="1ep")._repr_svg_() is None
+
+
+def test_a_pickle_of_the_first_release_opens():
+    schedule = ss.grow_batch(ss.one_cycle(1).over(9) * ss.restarts(1, 3), 2, largest=8, optimizer="sgd")
+    schedule = ss.radam_warmup(ss.cosine(1).over(9).extend(20, at=5)) * schedule
+    assert pickle.loads(pickle.dumps(schedule, 0).replace(b"schedules.families.", b"schedules.")) == schedule

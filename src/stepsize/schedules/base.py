@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, get_
 
 import numpy as np
 
-from stepsize.schedules import arguments, lengths
+from stepsize.schedules import arguments, lengths, picture
 from stepsize.schedules.arrays import LARGEST_INT64, NUMPY, Array, Backend, backend_of
 from stepsize.schedules.curves import Curve
 from stepsize.schedules.lengths import Length, Span, UnresolvedError
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 ArrayT = TypeVar("ArrayT")
-FAMILIES: dict[str, type["Schedule"]] = {}
+FAMILIES: dict[str, Callable[..., "Schedule"]] = {}
+"""Each family enters itself under its name in text and files. This folder knows the families by those names alone."""
 DEEPEST = 32
 _BLOCK = 1024  # Updates evaluated together when one is asked for.
 _CHUNK = 16_384  # A long array is evaluated in pieces that stay in the processor's cache.
@@ -244,12 +245,12 @@ class Schedule(ABC):
         return dataclasses.replace(self, **changes)
 
     def with_peak(self, peak: float) -> "Schedule":
-        """Return the same shape at another peak: every rate is scaled alike."""
+        """Return the same schedule at another peak: every rate is scaled alike."""
         filled = self.with_default_peak(arguments.number("peak", peak))
         if filled.peak == peak:
             return filled
         if not filled.peak:
-            raise ValueError(f"{self} is zero throughout, so it has no shape to scale: give it a peak above zero.")
+            raise ValueError(f"{self} is zero throughout, so it has nothing to scale: give it a peak above zero.")
         return filled._rescaled(peak, peak / filled.peak)
 
     def _rescaled(self, peak: float, factor: float) -> "Schedule":
@@ -265,27 +266,21 @@ class Schedule(ABC):
         The rate goes on without a jump, and reaches its end value at the new total. A decay that
         was all but over warms up again first.
         """
-        from stepsize.schedules.retime import extended
-
-        return extended(self, at, span=self.span).over(total)
+        return FAMILIES["extended"](self, at, span=self.span).over(total)
 
     def shrink(self, steps: int) -> "Schedule":
         """Play the whole schedule in `steps` updates, as the short trials of a search do."""
-        from stepsize.schedules.retime import shrunk
-
-        return self if steps == self.total else shrunk(self).over(steps)
+        return self if steps == self.total else FAMILIES["shrunk"](self).over(steps)
 
     def __mul__(self, other: "Schedule | float") -> "Schedule":
-        from stepsize.schedules.compose import product
-        from stepsize.schedules.decays import constant
-
         if not isinstance(other, Schedule | numbers.Real):
             return NotImplemented
-        return product([self, other if isinstance(other, Schedule) else constant(arguments.number("factor", other))])
+        factor = other if isinstance(other, Schedule) else FAMILIES["constant"](arguments.number("factor", other))
+        return FAMILIES["product"]([self, factor])
 
     __rmul__ = __mul__
 
-    def _on(self, span: Span) -> Self:
+    def _with_span(self, span: Span) -> Self:
         """Move to another span, leaving the checks to whoever asks for the curve."""
         moved = object.__new__(type(self))
         vars(moved).update(self.__getstate__(), span=span)
@@ -312,14 +307,10 @@ class Schedule(ABC):
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the rate against the update, with Matplotlib."""
-        from stepsize.schedules.picture import draw
-
-        return draw([self], ax)
+        return picture.draw([self], ax)
 
     def _repr_svg_(self) -> str | None:
-        from stepsize.schedules.picture import thumbnail
-
-        return thumbnail(self)
+        return picture.thumbnail(self)
 
 
 def _write(value: Any, quote: str, prefix: str) -> str:

@@ -32,7 +32,7 @@ def _lower(data: Mapping[Any, Any]) -> dict[str, Any]:
 
 def construct(name: object, positional: Sequence[Any], named: Mapping[str, Any]) -> Schedule:
     """Call the family `name`, turning every mistake in the call into a helpful ValueError."""
-    family = FAMILIES.get(str(name).strip().lower().replace("-", "_"))
+    family: Any = FAMILIES.get(str(name).strip().lower().replace("-", "_"))
     if family is None:
         raise unknown("schedule", name, FAMILIES)
     known = [item.name for item in dataclasses.fields(family) if item.init and item.name != "span"]

@@ -3,12 +3,10 @@
 import io
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-
-from stepsize.schedules.base import Schedule
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -16,7 +14,21 @@ if TYPE_CHECKING:
 ASSUMED_STEPS = 10_000
 
 
-def drawable(schedule: Schedule) -> Schedule:
+class _Plottable(Protocol):
+    """What a picture needs of a schedule."""
+
+    @property
+    def total(self) -> int | None: ...
+    @property
+    def warmup_steps(self) -> int: ...
+    @property
+    def cooldown_start(self) -> int | None: ...
+    def over(self, steps: int) -> Any: ...
+    def with_default_peak(self, peak: float) -> Any: ...
+    def __call__(self, t: Any) -> Any: ...
+
+
+def drawable(schedule: _Plottable) -> Any:
     """Stand in for what a schedule leaves open: a peak of 1, and a run of `ASSUMED_STEPS`."""
     if schedule.total is None:
         warmup = getattr(schedule, "warmup", 0)
@@ -24,7 +36,7 @@ def drawable(schedule: Schedule) -> Schedule:
     return schedule.with_default_peak(1)
 
 
-def sample(schedule: Schedule, points: int = 2_000) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+def sample(schedule: _Plottable, points: int = 2_000) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
     """Return updates spread over a drawable schedule, with its corners among them, and their rates."""
     total = schedule.total or 0
     corners = np.array([schedule.warmup_steps, schedule.cooldown_start or 0]).clip(max=total)
@@ -46,13 +58,13 @@ def tidy(ax: "Axes", x: str, y: str) -> None:
     ax.grid(alpha=0.25)
 
 
-def label(schedule: Schedule) -> str:
+def label(schedule: _Plottable) -> str:
     """Return a schedule's text, cut to fit a legend."""
     text = str(schedule)
     return text if len(text) <= 80 else f"{text[:79]}…"
 
 
-def draw(schedules: Sequence[Schedule], ax: "Axes | None" = None) -> "Axes":
+def draw(schedules: Sequence[_Plottable], ax: "Axes | None" = None) -> "Axes":
     """Draw schedules on one pair of axes."""
     ax = ax or new_axes()
     for schedule in schedules:
@@ -79,7 +91,7 @@ def svg(paint: "Callable[[Axes], object]", size: tuple[float, float] = (7, 3.8))
     return "<svg" + buffer.getvalue().split("<svg", 1)[1]
 
 
-def thumbnail(schedule: Schedule) -> str | None:
+def thumbnail(schedule: _Plottable) -> str | None:
     """Return a small picture for notebooks; None, which shows the text, if lengths are still open."""
     try:
         return svg(lambda ax: draw([schedule], ax), size=(5.5, 2.4))

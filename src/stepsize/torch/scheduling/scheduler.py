@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from stepsize.schedules import Schedule
-from stepsize.schedules.retime import warn_of_jump
+from stepsize.schedules.families.retime import warn_of_jump
 from stepsize.torch.scheduling.groups import (
     Group,
     GroupSchedules,

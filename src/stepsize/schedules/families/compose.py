@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeAlias
 from stepsize.schedules.arguments import LARGEST_VALUE, Number, each
 from stepsize.schedules.base import DEEPEST, Schedule, Tail
 from stepsize.schedules.curves import Curve, clipped, held, join, value_at
-from stepsize.schedules.decays import constant
+from stepsize.schedules.families.decays import constant
 from stepsize.schedules.lengths import Lengths, Period, Span, UnresolvedError, is_share, nearest
 
 
@@ -35,7 +35,7 @@ Parts: TypeAlias = Annotated[Sequence[Schedule], _parts]
 
 def within(part: Schedule, span: Span) -> Schedule:
     """Resolve a part against the span that encloses it. A total of the part's own stands."""
-    return part._on(part.span.inside(span))
+    return part._with_span(part.span.inside(span))
 
 
 @dataclass(frozen=True, repr=False)
@@ -105,7 +105,7 @@ class clamp(Wrapper):
         if self.low > self.high:
             raise ValueError(f"low={self.low:g} is above high={self.high:g}: swap them.")
         if self.span == Span():  # Take over the run, so that `over` can change it later.
-            vars(self).update(span=self.schedule.span, schedule=self.schedule._on(Span()))
+            vars(self).update(span=self.schedule.span, schedule=self.schedule._with_span(Span()))
 
     @property
     def peak(self) -> float | None:
@@ -196,7 +196,7 @@ class product(Group):
     def _check(self) -> None:
         spans = {part.span for part in self.parts} - {Span()}
         if self.span == Span() and len(spans) == 1:  # Take over the run, so that `over` can change it later.
-            vars(self).update(span=spans.pop(), parts=tuple(part._on(Span()) for part in self.parts))
+            vars(self).update(span=spans.pop(), parts=tuple(part._with_span(Span()) for part in self.parts))
 
     @property
     def peak(self) -> float | None:

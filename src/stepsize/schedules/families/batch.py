@@ -7,12 +7,12 @@ from typing import Any, SupportsFloat
 
 from stepsize.schedules import arguments, lengths
 from stepsize.schedules.base import Schedule, _checks
-from stepsize.schedules.cycles import cyclical
-from stepsize.schedules.decays import exponential, inverse_time, multistep, noam
+from stepsize.schedules.families.cycles import cyclical
+from stepsize.schedules.families.decays import exponential, inverse_time, multistep, noam
+from stepsize.schedules.families.phases import piecewise
+from stepsize.schedules.families.warmup import has_warmup, with_warmup
 from stepsize.schedules.lengths import Length, Span, UnresolvedError, is_share, nearest
-from stepsize.schedules.phases import piecewise
 from stepsize.schedules.text import parse
-from stepsize.schedules.warmup import has_warmup, with_warmup
 
 EXPONENTS = {"sgd": 1.0, "adam": 0.5, "adamw": 0.5, "rmsprop": 0.5}
 """The rate that keeps training alike grows as this power of the batch size."""
@@ -70,7 +70,7 @@ def rescale(
     schedule = schedule.over(samples_per_step=old)
     if not schedule.peak:
         raise ValueError(f"{schedule} has no peak to rescale: give it the rate that works at batch size {old}.")
-    factor = _worth(old, new, noise_scale) ** EXPONENTS[arguments.one_of(*EXPONENTS)("optimizer", optimizer)]
+    factor = _effective_ratio(old, new, noise_scale) ** EXPONENTS[arguments.one_of(*EXPONENTS)("optimizer", optimizer)]
     moved = _Retiming(old, new).schedule(schedule, Span())
     moved = moved.with_peak((moved.peak or 0) * factor)
     added = lengths.length("warmup", _usual_warmup(moved) if warmup is None else warmup)
@@ -78,8 +78,8 @@ def rescale(
     return with_warmup(moved, added, start=1 / factor) if added and factor > 1 and not starts_gently else moved
 
 
-def _worth(old: int, new: int, noise_scale: SupportsFloat | None) -> float:
-    """Return how many old updates a new one can stand for."""
+def _effective_ratio(old: int, new: int, noise_scale: SupportsFloat | None) -> float:
+    """Return the ratio of the batch sizes, discounted for what lies beyond the noise scale."""
     critical = math.inf if noise_scale is None else float(noise_scale)
     if not critical >= 0:
         raise ValueError(f"noise_scale={critical} must be a batch size, such as ss.torch.noise_scale(...) measures.")
@@ -107,7 +107,7 @@ class _Retiming:
         span = schedule.span.inside(outer)
         changes = {name: self._argument(schedule, name, span) for name in schedule.arguments()}
         if isinstance(schedule, noam):  # Its peak depends on the updates in its warm-up.
-            steps = schedule._on(span).warmup_steps
+            steps = schedule._with_span(span).warmup_steps
             changes["factor"] *= math.sqrt(max(nearest(steps / self.pace), 1) / max(steps, 1))
         return dataclasses.replace(schedule, **changes, span=self._span(schedule.span))
 

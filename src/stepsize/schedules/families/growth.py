@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from stepsize.schedules.arguments import REQUIRED, Count, one_of
 from stepsize.schedules.arrays import Array, Backend
 from stepsize.schedules.base import Schedule
-from stepsize.schedules.batch import EXPONENTS, original_batch_size
-from stepsize.schedules.compose import Part
 from stepsize.schedules.curves import Curve, clipped, held, join, value_at
+from stepsize.schedules.families.batch import EXPONENTS, original_batch_size
+from stepsize.schedules.families.compose import Part
 
 _LONGEST_RUN = 20_000_000  # Planning looks at every update.
 

@@ -1,8 +1,8 @@
 """Adding a warm-up to a schedule that was written without one."""
 
 from stepsize.schedules.base import Schedule
-from stepsize.schedules.decays import constant
-from stepsize.schedules.family import Family
+from stepsize.schedules.families.decays import constant
+from stepsize.schedules.families.family import Family
 from stepsize.schedules.lengths import Length, UnresolvedError
 
 

@@ -10,7 +10,7 @@ from stepsize.schedules.arguments import REQUIRED, Count, Factor, Level, Number,
 from stepsize.schedules.arrays import Array, Backend
 from stepsize.schedules.base import Schedule, Tail
 from stepsize.schedules.curves import Curve, Cycles, clipped, flat, join, ramp, value_at
-from stepsize.schedules.family import Family
+from stepsize.schedules.families.family import Family
 from stepsize.schedules.lengths import Lengths, Period
 from stepsize.schedules.shapes import ShapeName
 
@@ -54,7 +54,7 @@ class step(Family):
 
         return clipped(curve, floor, peak)
 
-    def _approached(self, curve: Curve, total: int) -> float:
+    def _final_value(self, curve: Curve, total: int) -> float:
         return value_at(curve, total - 1)
 
     def _tail_without_floor(self) -> Tail:
@@ -82,7 +82,7 @@ class multistep(Family):
             )
         return join([(start, flat(max(floor, peak * self.gamma**n))) for n, start in enumerate([0, *cuts])])
 
-    def _approached(self, curve: Curve, total: int) -> float:
+    def _final_value(self, curve: Curve, total: int) -> float:
         return value_at(curve, total - 1)
 
     def _tail_without_floor(self) -> Tail:
@@ -248,7 +248,7 @@ class noam(Schedule):
     @property
     def warmup_steps(self) -> int:
         """The length of the warm-up in updates."""
-        return inverse_sqrt(warmup=self.warmup)._on(self.span).warmup_steps
+        return inverse_sqrt(warmup=self.warmup)._with_span(self.span).warmup_steps
 
     @property
     def peak(self) -> float:
@@ -256,7 +256,7 @@ class noam(Schedule):
         return self.factor / math.sqrt(self.d_model * max(self.warmup_steps, 1))
 
     def _build(self) -> Curve:
-        return inverse_sqrt(self.peak, self.warmup)._on(self.span)._curve
+        return inverse_sqrt(self.peak, self.warmup)._with_span(self.span)._curve
 
     def _tail(self) -> Tail:
         return Tail(0.5 if self.factor else math.inf)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from stepsize.schedules.arguments import Level, Numbers, each, number, rate_of
 from stepsize.schedules.base import Schedule, Tail
 from stepsize.schedules.curves import Curve, flat, held, join, ramp, value_at
-from stepsize.schedules.family import Family
+from stepsize.schedules.families.family import Family
 from stepsize.schedules.lengths import Length, length, nearest
 from stepsize.schedules.shapes import ShapeName, as_shape
 
@@ -110,7 +110,7 @@ class one_cycle(Family):
     @property
     def momentum(self) -> Schedule | None:
         """Momentum, falling while the rate rises and rising while it falls."""
-        return antiphase(self._on(self.span.phase(None)), span=self.span) if self.momentum_range else None
+        return antiphase(self._with_span(self.span.phase(None)), span=self.span) if self.momentum_range else None
 
 
 def _one_cycle(name: str, value: Any) -> one_cycle:
@@ -131,7 +131,7 @@ class antiphase(Schedule):
         return self.cycle.momentum_range[1]
 
     def _build(self) -> Curve:
-        cycle = self.cycle._on(self.cycle.span.inside(self.span))
+        cycle = self.cycle._with_span(self.cycle.span.inside(self.span))
         (low, high), warmup = cycle.momentum_range, cycle.warmup_steps
         return join([(0, ramp(high, low, warmup, cycle.up)), (warmup, cycle._legs(low, high, high))])
 
@@ -200,14 +200,14 @@ class piecewise(Schedule):
         ]
         curve = join([(0, flat(rates[0])), *gaps])
 
-        def approached(total: int) -> float:
+        def final_value(total: int) -> float:
             running = [(gap, shape) for gap, shape in zip(gaps, shapes, strict=True) if gap[0] < total]
             if not running:
                 return float(rates[0])
             (start, gap), shape = running[-1]
             return value_at(gap, total - start - (shape == "step"))
 
-        return held(curve, self.total, approached)
+        return held(curve, self.total, final_value)
 
     def _tail(self) -> Tail:
         return Tail(0 if self.points[-1][1] else math.inf)

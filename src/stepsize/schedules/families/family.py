@@ -40,7 +40,7 @@ class Family(Schedule):
     def _after_warmup(self, peak: float, floor: float) -> Curve:
         """Return the curve over the updates since warm-up."""
 
-    def _approached(self, curve: Curve, total: int) -> float:
+    def _final_value(self, curve: Curve, total: int) -> float:
         """Return the value that the run was heading for when it ended."""
         return value_at(curve, total)
 
@@ -94,7 +94,7 @@ class Family(Schedule):
             )
         rise = ramp(rate_of(self.warmup_from, peak), peak, warmup, self._rise)
         curve = join([(0, rise), (warmup, self._after_warmup(peak, floor))])
-        return held(curve, self.total, lambda total: self._approached(curve, total))
+        return held(curve, self.total, lambda total: self._final_value(curve, total))
 
     def with_default_peak(self, peak: float) -> Schedule:
         """Fill in `peak` if it was left out."""

@@ -7,12 +7,12 @@ from functools import cached_property
 
 from stepsize.schedules.arrays import Array, Backend
 from stepsize.schedules.base import Schedule
-from stepsize.schedules.compose import Wrapper
 from stepsize.schedules.curves import Curve, held, join, ramp, value_at
+from stepsize.schedules.families.compose import Wrapper
 from stepsize.schedules.lengths import Length
 
-_ALL_BUT_OVER = 0.1  # With less than this share of its height left, a decay is not worth stretching.
-_REWARM = 0.1  # The share of the remaining run in which the rate comes back.
+_LEAST_HEIGHT_TO_STRETCH = 0.1  # A decay with a smaller share of its height left warms up again.
+_REWARM_SHARE = 0.1  # The share of the remaining run in which the rate comes back.
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,7 +27,7 @@ class extended(Wrapper):
 
     @cached_property
     def _inner(self) -> Schedule:
-        return self.schedule._on(self.span.phase(self.total, planned=self.schedule.total))
+        return self.schedule._with_span(self.span.phase(self.total, planned=self.schedule.total))
 
     @property
     def peak(self) -> float | None:
@@ -46,13 +46,13 @@ class extended(Wrapper):
         # A run holds its last value from its end on, so a cut or restart that falls due there is no jump.
         unchanged = now == target or (at == before and value_at(old, at - 1) == value_at(longer, at - 1))
         height = 1 if unchanged else (now - end) / (target - end) if target != end else math.inf
-        fade = ramp(1, 0, max(round(_REWARM * (total - at)), 1))
+        fade = ramp(1, 0, max(round(_REWARM_SHARE * (total - at)), 1))
 
         def onward(since: Array, backend: Backend) -> Array:
             rate = longer(since + backend.cap(at), backend)
             if height == 1:
                 return rate
-            if _ALL_BUT_OVER <= height < 1:
+            if _LEAST_HEIGHT_TO_STRETCH <= height < 1:
                 return end + (rate - end) * height
             weight = fade(since, backend)
             return now * weight + rate * (1 - weight)

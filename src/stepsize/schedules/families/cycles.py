@@ -9,7 +9,7 @@ from stepsize.schedules.arguments import REQUIRED, Factor, Level, Positive, one_
 from stepsize.schedules.arrays import Array, Backend
 from stepsize.schedules.base import Tail
 from stepsize.schedules.curves import Curve, Cycles, blend
-from stepsize.schedules.family import Family
+from stepsize.schedules.families.family import Family
 from stepsize.schedules.lengths import Period
 from stepsize.schedules.shapes import as_shape
 
@@ -55,7 +55,7 @@ class restarts(Family):
 
         return curve
 
-    def _approached(self, curve: Curve, total: int) -> float:
+    def _final_value(self, curve: Curve, total: int) -> float:
         return self._levels[1]
 
     def _tail_without_floor(self) -> Tail:

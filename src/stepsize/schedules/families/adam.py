@@ -10,10 +10,10 @@ from typing import Annotated, Any
 from stepsize.schedules.arguments import number
 from stepsize.schedules.arrays import Array, Backend
 from stepsize.schedules.base import Schedule
-from stepsize.schedules.compose import Wrapper, within
 from stepsize.schedules.curves import Curve, held, value_at
+from stepsize.schedules.families.compose import Wrapper, within
+from stepsize.schedules.families.warmup import has_warmup, with_warmup
 from stepsize.schedules.lengths import Span, nearest
-from stepsize.schedules.warmup import has_warmup, with_warmup
 
 _RECTIFIED_ABOVE = 5  # RAdam's threshold on ρ in PyTorch and in its authors' code; the paper has 4.
 _SERIES_BELOW = 0.1
@@ -33,7 +33,7 @@ class AdamWarmup(Wrapper):
 
     def _check(self) -> None:
         if self.span == Span():  # Take over the run, so that `over` can change it later.
-            vars(self).update(span=self.schedule.span, schedule=self.schedule._on(Span()))
+            vars(self).update(span=self.schedule.span, schedule=self.schedule._with_span(Span()))
 
     @property
     def _settling_steps(self) -> int:

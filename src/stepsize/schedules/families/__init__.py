@@ -1,0 +1,1 @@
+"""The kinds of schedule, and the ways to make one schedule from others."""
