@@ -75,9 +75,9 @@ def horizon_sweep(  # noqa: D417
     """
     loop = Loop(model, optimizer, loss, train_batches, valid_batches, score, accumulate, clip, autocast)
     loop.check_scorable()
-    if not isinstance(shape := parse(schedule), wsd):
-        raise ValueError(f"Runs can share a trunk only under a wsd() schedule, not {shape}.")
-    runs = [shape.over(length, steps_per_epoch=loop.steps_per_epoch) for length in lengths]
+    if not isinstance(recipe := parse(schedule), wsd):
+        raise ValueError(f"Runs can share a trunk only under a wsd() schedule, not {recipe}.")
+    runs = [recipe.over(length, steps_per_epoch=loop.steps_per_epoch) for length in lengths]
     if not runs:
         raise ValueError("lengths is empty: list the lengths to compare, such as [1000, 2000, 4000].")
     warmup = min(run.warmup_steps for run in runs)

@@ -45,7 +45,7 @@ class Snapshots:
         self._position: int | None = None
         if self._writes:
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._hook = innermost(scheduler.optimizer).register_step_pre_hook(self._catch_up)
+            self._hook = innermost(scheduler.optimizer).register_step_pre_hook(self._save_if_missed)
 
     @property
     def paths(self) -> list[Path]:
@@ -68,10 +68,10 @@ class Snapshots:
         weights.save(self._model, path := weights.path_of(self.folder, now))
         return path
 
-    def _catch_up(self, *_: object) -> None:
-        """Make good a crash between a cycle's last checkpoint and its snapshot.
+    def _save_if_missed(self, *_: object) -> None:
+        """Save the snapshot that a run missed by crashing right after a cycle's last checkpoint.
 
-        Just before the first update everything is loaded, in whatever order that was done.
+        This runs just before the first update, since only then are the model and the scheduler both sure to be loaded.
         """
         now = self._scheduler.last_epoch
         if now in self._ends and not (path := weights.path_of(self.folder, now)).exists():

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stepsize.schedules import arguments
-from stepsize.torch.measuring.hessian import Hessian
-from stepsize.torch.measuring.kernels import twice_differentiable
+from stepsize.torch.measuring.hessian import Hessian, twice_differentiable
 from stepsize.torch.measuring.lanczos import Eigenvalue, largest_eigenvalue
 from stepsize.torch.measuring.objective import Objective, measuring
 from stepsize.torch.measuring.stability import Dynamics
@@ -112,8 +111,8 @@ def sharpness(
     ):
         hessian = Hessian(objective)
         plain = solve(hessian, hessian.gradient)
-        felt = None if dynamics is None else _felt_by(dynamics, objective, hessian, plain, solve)
-    for found in filter(None, (plain, felt)):
+        update = None if dynamics is None else _of_update(dynamics, objective, hessian, plain, solve)
+    for found in filter(None, (plain, update)):
         if not found.converged:
             warnings.warn(
                 f"After {found.products} products the largest eigenvalue is only known to be at least "
@@ -121,22 +120,25 @@ def sharpness(
                 stacklevel=2,
             )
             break
-    if dynamics is None or felt is None:
+    if dynamics is None or update is None:
         return Sharpness(plain.value, plain.error, plain.products, len(objective.batches))
     return Sharpness(
         plain.value,
         plain.error,
-        plain.products + felt.products,
+        plain.products + update.products,
         len(objective.batches),
-        stable_rate=2 / felt.value if felt.value > 0 else math.inf,
-        preconditioned=felt.value / dynamics.leading_gain if dynamics.is_adaptive else None,
+        stable_rate=2 / update.value if update.value > 0 else math.inf,
+        preconditioned=update.value / dynamics.leading_gain if dynamics.is_adaptive else None,
     )
 
 
-def _felt_by(
+def _of_update(
     dynamics: Dynamics, objective: Objective, hessian: Hessian, plain: Eigenvalue, solve: _Solver
 ) -> Eigenvalue:
-    """Return the largest eigenvalue of the optimizer's M, by way of a symmetric matrix that is similar to it."""
+    """Return the largest eigenvalue of the update's matrix M = scale · H + shift; see `stability`.
+
+    Lanczos needs a symmetric matrix, so it is given √scale · H · √scale + shift, which has the same eigenvalues.
+    """
     responses = list(dynamics.responses(objective.split(hessian.gradient)))
     if not dynamics.is_adaptive and len(set(responses)) == 1:
         scale, shift = float(responses[0].scale), float(responses[0].shift)

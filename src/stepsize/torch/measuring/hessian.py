@@ -1,11 +1,12 @@
 """Products with the Hessian of a mean loss, holding one batch's graph at a time."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stepsize.torch.measuring.objective import Objective
 from stepsize.torch.training.batches import samples_in
@@ -14,6 +15,20 @@ _ADVICE = (
     "Sharpness needs second derivatives: measure with a plain PyTorch version of that operation "
     "(for checkpointing, use_reentrant=False; in transformers, attn_implementation='sdpa')."
 )
+
+
+@contextmanager
+def twice_differentiable(model: nn.Module) -> Iterator[None]:
+    """Switch from kernels that have no second derivative to ones that compute the same and have one."""
+    with ExitStack() as undo:
+        undo.enter_context(sdpa_kernel(SDPBackend.MATH))
+        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+            undo.enter_context(torch.backends.cudnn.flags(enabled=False))
+        for module in model.modules():
+            if isinstance(module, nn.Embedding) and module.sparse:
+                undo.callback(setattr, module, "sparse", True)
+                module.sparse = False
+        yield
 
 
 @contextmanager
@@ -44,7 +59,7 @@ class Hessian:
         self._order = list(range(len(counts)))
         self._kept: tuple[int, Sequence[Tensor | None]] | None = None
         self.gradient = self._mean(None)
-        _refuse_lost_derivatives(self._graph(self._order[0]))
+        _check_second_derivatives(self._graph(self._order[0]))
 
     def __call__(self, vector: Tensor) -> Tensor:
         """Multiply a flat vector."""
@@ -84,7 +99,7 @@ class Hessian:
         return self._kept[1]
 
 
-def _refuse_lost_derivatives(gradients: Sequence[Tensor | None]) -> None:
+def _check_second_derivatives(gradients: Sequence[Tensor | None]) -> None:
     """Raise if a `once_differentiable` function cut the graph: autograd would take its curvature for zero."""
     waiting: list[Any] = [gradient.grad_fn for gradient in gradients if gradient is not None]
     if not waiting:

@@ -11,9 +11,9 @@ from torch import Tensor
 from stepsize.torch.measuring.objective import dot
 
 _NEGLIGIBLE = 1e-3  # An eigenvalue under this share of the largest in size is found to an absolute error.
-_UNLUCKY = 1 / 3  # A random vector's part along a given direction is usually above this share of the typical part.
-_MARGIN, _NARROW_MARGIN = 0.5, 0.02
-_WHOLE_HINT = 0.48  # The hint is half of the start.
+_LEAST_OVERLAP = 1 / 3  # Noise usually overlaps a given direction by more than this share of the typical overlap.
+_MARGIN, _NARROW_MARGIN = 0.5, 0.02  # An eigenvalue higher than the estimate by this share must be ruled out.
+_HINT_IS_EIGENVECTOR = 0.48  # The hint is half of the start, so a squared overlap near 0.5 is all of it.
 
 
 class Eigenvalue(NamedTuple):
@@ -56,7 +56,7 @@ def largest_eigenvalue(
                 "The Hessian is not finite here: the loss has a cusp (a norm or a root at zero), or overflows. "
                 "Measure in a wider dtype, or after a few updates."
             )
-        value, error, converged = _judge(diagonal, couplings, tolerance, len(vector), torch.finfo(vector.dtype).eps)
+        value, error, converged = _estimate(diagonal, couplings, tolerance, len(vector), torch.finfo(vector.dtype).eps)
         if converged or len(diagonal) == most_products:
             return Eigenvalue(value, error + rounding, len(diagonal), converged)
         previous, vector = vector, image.div_(couplings[-1])
@@ -66,14 +66,14 @@ def _unit(vector: Tensor) -> Tensor:
     return vector / (math.sqrt(dot(vector, vector)) or 1)
 
 
-def _judge(
+def _estimate(
     diagonal: list[float], couplings: list[float], tolerance: float, dimension: int, precision: float
 ) -> tuple[float, float, bool]:
     """Return the top Ritz value, its error, and whether to stop."""
     values, vectors = np.linalg.eigh(np.diag(diagonal) + np.diag(couplings[:-1], -1))
     residuals = couplings[-1] * np.abs(vectors[-1])
     top, error, radius = float(values[-1]), float(residuals[-1]), float(np.abs(values).max())
-    if couplings[-1] <= precision * radius:  # The start holds no further direction.
+    if couplings[-1] <= precision * radius:  # The vectors so far span all that the start can reach.
         return top, error, True
     scale = max(abs(top), _NEGLIGIBLE * radius)
     # The Kato-Temple bound. The second eigenvalue is taken to be as high as its own residual allows,
@@ -82,13 +82,13 @@ def _judge(
         error *= error / gap
     # A small error says that `top` is an eigenvalue, not that it is the largest. If the hint was
     # that very eigenvector, it has told nothing of the others, and the noise must rule out more.
-    margin = _NARROW_MARGIN if vectors[0, -1] ** 2 > _WHOLE_HINT else _MARGIN
-    unseen = _largest_part_above(top + margin * scale, diagonal, couplings)
-    return top, error, error <= tolerance * scale and unseen <= _UNLUCKY / math.sqrt(2 * dimension)
+    margin = _NARROW_MARGIN if vectors[0, -1] ** 2 > _HINT_IS_EIGENVECTOR else _MARGIN
+    overlap = _overlap_above(top + margin * scale, diagonal, couplings)
+    return top, error, error <= tolerance * scale and overlap <= _LEAST_OVERLAP / math.sqrt(2 * dimension)
 
 
-def _largest_part_above(level: float, diagonal: list[float], couplings: list[float]) -> float:
-    """Bound the start's part along eigenvectors above `level`: the recurrence would have magnified more."""
+def _overlap_above(level: float, diagonal: list[float], couplings: list[float]) -> float:
+    """Bound the start's overlap with eigenvectors above `level`: a larger one would have shown by now."""
     before, growth, total = 0.0, 1.0, 1.0
     for entry, coupling, last_coupling in zip(diagonal, couplings, [0.0, *couplings], strict=False):
         before, growth = growth, ((level - entry) * growth - last_coupling * before) / coupling

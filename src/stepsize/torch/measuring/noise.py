@@ -137,9 +137,9 @@ def _estimates(objective: Objective, sizes: _Floats, population: float) -> tuple
     scatter = sizes @ squares
     left_out, squares, along_mean = (np.append(0.0, column) for column in (sizes, squares, along_mean))
     kept = total - left_out
-    pull = left_out / kept
-    noise = np.maximum(scatter - total * pull * squares, 0) / (len(sizes) - 1 - (left_out > 0))
-    mean_square = dot(mean, mean) - 2 * pull * along_mean + pull**2 * squares
+    shift = left_out / kept  # Leaving a batch out moves the mean by this share of the batch's deviation.
+    noise = np.maximum(scatter - total * shift * squares, 0) / (len(sizes) - 1 - (left_out > 0))
+    mean_square = dot(mean, mean) - 2 * shift * along_mean + shift**2 * squares
     signal = mean_square - noise * (1 / kept - 1 / population)
     return noise * (1 - 1 / population), signal
 

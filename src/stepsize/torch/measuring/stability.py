@@ -94,12 +94,12 @@ def _inverse_preconditioner(group: Group, state: dict[str, Any], gradient: Tenso
     if "betas" in group:
         beta = float(group["betas"][1])
         correction = 1 - beta ** max(float(state.get("step", 0)), 1)
-        second, intake = moment("max_exp_avg_sq", "exp_avg_sq") / correction, (1 - beta) / correction
+        second, new_share = moment("max_exp_avg_sq", "exp_avg_sq") / correction, (1 - beta) / correction
     elif "alpha" in group:
-        second, intake = (moment("square_avg") - moment("grad_avg") ** 2).clamp(min=0), 1 - group["alpha"]
+        second, new_share = (moment("square_avg") - moment("grad_avg") ** 2).clamp(min=0), 1 - group["alpha"]
     else:
-        second, intake = moment("sum"), 1.0
-    # Where no gradient has come yet (an unseen token, say) P would be ε, but the optimizer takes in
-    # the gradient before it divides. A coordinate without one even now does not move.
-    second = torch.where(second > 0, second, intake * gradient**2)
+        second, new_share = moment("sum"), 1.0
+    # Where no gradient has come yet (an unseen token, say) P would be ε, but the optimizer adds the
+    # present gradient to its moment before it divides. A coordinate whose gradient is zero does not move.
+    second = torch.where(second > 0, second, new_share * gradient**2)
     return torch.where(second > 0, 1 / (second.sqrt() + group["eps"]), 0)

@@ -73,8 +73,8 @@ class RewindableStream(Stream):
         super().__init__(source)
         self._at_pass_start: SavedState | None = None
         self._kept: Iterator[tuple[Any, SavedState]] | None = None
-        reads_alike = isinstance(source, list | tuple) or any(not item.persistent_workers for item in loaders(source))
-        if not reads_alike:  # What cannot be read twice is held in memory from a mark on.
+        can_reread = isinstance(source, list | tuple) or any(not item.persistent_workers for item in loaders(source))
+        if not can_reread:  # What cannot be read twice is held in memory from a mark on.
             self._kept = ((batch, SavedState()) for batch in Stream(source))
 
     def __next__(self) -> Any:

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def _run_together(train: Train, trial: Trial) -> Any:
-    """Run a trial in one of several processes, where only what all have agreed on may count as divergence."""
+    """Run a trial in one of several processes. Only a stop is divergence: an error may have struck this one alone."""
     try:
         return train(trial)
     except TrialStopped:
@@ -47,9 +47,8 @@ class Ranks:
     def lead_or_follow(self, train: Train, search: Callable[[Train], T]) -> T:
         """Run `search` in the first process, and its trials in all.
 
-        The others only follow, so clocks, journals and Ctrl-C cannot set them at odds. A process whose trial
-        raises leaves at once without a word to the rest, which may be inside another collective; the launcher
-        then ends them.
+        The others only follow, so their clocks, journals and Ctrl-C cannot lead to different trials. A process
+        whose trial raises cannot tell the rest, which may be waiting in another collective: the launcher ends them.
         """
         if self.ddp is None:
             return search(train)
