@@ -262,12 +262,14 @@ def test_damage_gives_a_run_or_a_message(tmp_path_factory, text, pieces, place):
         assert all(np.all(np.diff(run.steps) > 0) for run in runs)
 
 
-def test_without_pandas_reading_names_the_extra_and_fitting_works():
+def test_only_event_files_need_the_extra(tmp_path):
+    (tmp_path / "log.csv").write_text(CSV)
     code = """
-import sys; sys.modules["pandas"] = None
-import numpy as np, stepsize as ss
-steps = np.arange(10, 101)
-assert ss.runs.fit([(ss.constant(1), steps, 1 + steps**-0.5)]).predict(ss.constant(), 400) < 1.1
-ss.runs.read("log.csv")
+import sys; sys.modules["tensorboard"] = None
+import stepsize as ss
+print(ss.runs.read("log.csv").last_step)
+ss.runs.read("events.out.tfevents.1")
 """
-    assert "logs extra" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)
+    assert done.stdout == "1500\n"
+    assert "logs extra" in done.stderr

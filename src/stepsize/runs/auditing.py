@@ -112,7 +112,7 @@ def audit(run: Run | str | os.PathLike[str]) -> Audit:
         return Audit(run, None, None, _in_order(loss_findings(run, planned_rises=np.empty(0, np.int64))))
     trace = Trace(run.steps, run.rates)
     recovery = recover(trace, run.planned)
-    findings = list(RateChecks(run, trace, recovery.shape).findings())
+    findings = list(RateChecks(run, trace, recovery.fit).findings())
     rises = trace.steps[trace.jumps[trace.moves[trace.jumps - 1] > 0]]
     planned_rises = np.setdiff1d(rises, [finding.step for finding in findings])
     findings += loss_findings(run, planned_rises)

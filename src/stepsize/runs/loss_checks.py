@@ -17,7 +17,7 @@ _SHARE_OF_FALL, _SHARE_OF_LEVEL = 0.1, 0.15
 _MOST_SPIKES = 3
 _RELAPSE_SHARE = 0.25  # A fine-tune's loss hardly falls, so half of its fall would be too fine a measure.
 
-_LOWER = "Lower the peak, lengthen the warm-up or clip gradients, and resume from a checkpoint before it."
+_LOWER_THE_PEAK = "Lower the peak, lengthen the warm-up or clip gradients, and resume from a checkpoint before it."
 
 
 def loss_findings(run: Run, planned_rises: Ints) -> Iterator[Finding]:
@@ -26,24 +26,24 @@ def loss_findings(run: Run, planned_rises: Ints) -> Iterator[Finding]:
     if not loss:
         return
     lost = _lost(loss.values)
-    alive = len(loss) - int(np.argmin(lost[::-1])) if not lost.all() else 0
+    finite_until = len(loss) - int(np.argmin(lost[::-1])) if not lost.all() else 0
     steps, values = loss.steps[~lost], loss.values[~lost]
     # Overfitting can undo all of a validation loss's fall, so there it takes more.
     least_rise = 0.0 if run.loss else 3 * abs(values[:1].sum())
-    blown = breakdown.relapse(values, least_share=_RELAPSE_SHARE, least_rise=least_rise)
-    if blown is not None or alive < len(loss):
-        if blown is None:
-            step, what = int(loss.steps[alive]), _describe(loss.values[alive])
+    relapsed_at = breakdown.relapse(values, least_share=_RELAPSE_SHARE, least_rise=least_rise)
+    if relapsed_at is not None or finite_until < len(loss):
+        if relapsed_at is None:
+            step, what = int(loss.steps[finite_until]), _describe(loss.values[finite_until])
         else:
-            step, what = int(steps[blown]), f"rose to {values[blown:].max():.3g} and did not come back"
-        yield Finding("divergence", step, f"The loss diverged at {run.at(step)}: it {what}.", _LOWER)
-    if len(stray := loss.steps[:alive][lost[:alive]]):
+            step, what = int(steps[relapsed_at]), f"rose to {values[relapsed_at:].max():.3g} and did not come back"
+        yield Finding("divergence", step, f"The loss diverged at {run.at(step)}: it {what}.", _LOWER_THE_PEAK)
+    if len(stray := loss.steps[:finite_until][lost[:finite_until]]):
         message = (
             f"The loss spiked to NaN or infinity at {run.at(stray[0])} and recovered; rows like it: {len(stray):,}."
         )
         yield Finding("spike", int(stray[0]), message, "Look for a bad batch, or for overflow in half precision.")
     if run.loss:  # Validation jumps about for other reasons, such as batch statistics that have not settled.
-        yield from _spikes(run, steps[:blown], values[:blown], planned_rises)
+        yield from _spikes(run, steps[:relapsed_at], values[:relapsed_at], planned_rises)
 
 
 def _lost(values: Floats) -> Mask:
@@ -99,5 +99,5 @@ def _spikes(run: Run, steps: Ints, values: Floats, planned_rises: Ints) -> Itera
         count = f" It is among the largest of {len(tops):,}." if len(tops) > _MOST_SPIKES else ""
         message = f"The loss spiked from {level[row]:.3g} to {tops[row]:.3g} at {run.at(steps[row])}.{count}"
         yield Finding(
-            "spike", int(steps[row]), message, f"Look at the batches there. If spikes recur: {_LOWER.lower()}"
+            "spike", int(steps[row]), message, f"Look at the batches there. If spikes recur: {_LOWER_THE_PEAK.lower()}"
         )

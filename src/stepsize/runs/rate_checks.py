@@ -31,17 +31,17 @@ _TOO_FAST = (
 
 @dataclass(frozen=True)
 class RateChecks:
-    """The checks of one run's rates. `shape` is the family that explains them, if one does."""
+    """The checks of one run's rates. `fit` is the family that explains them, if one does."""
 
     run: Run
     trace: Trace
-    shape: Fit | None
+    fit: Fit | None
 
     def findings(self) -> Iterator[Finding]:
         """Yield all that is wrong."""
         clock = self._too_slow() or self._too_fast()
         yield from filter(None, [clock or self._unfinished(), self._climb(), self._zero()])
-        if not (clock and self._swings):
+        if not (clock and self._oscillates):
             yield from self._jumps()
 
     # Jumps
@@ -52,7 +52,7 @@ class RateChecks:
         at_resume = [
             row
             for row in np.searchsorted(trace.steps, [step for step, replayed in resumes.items() if not replayed])
-            if row in trace.jumps and not self._is_routine(row)
+            if row in trace.jumps and not self._is_one_of_many(row)
         ]
         unexplained = [row for row in self._unexplained_jumps() if not resumes.get(int(trace.steps[row]))]
         for row in sorted({*at_resume, *unexplained})[:_MOST_JUMPS]:
@@ -66,24 +66,24 @@ class RateChecks:
                 "were. To train for longer, use schedule.extend(total, at=step).",
             )
 
-    def _is_routine(self, row: int) -> bool:
+    def _is_one_of_many(self, row: int) -> bool:
         """Whether a jump is one of several of its kind, so that a resume only happened to fall on it."""
         trace = self.trace
         if trace.is_stairs:
-            return bool(trace.moves[row - 1] < 0 and len(trace.treads) - np.sum(trace.treads <= trace.crest) > 1)
-        return self.shape is not None and self.shape.template.family is ss.restarts and len(trace.jumps) > 1
+            return bool(trace.moves[row - 1] < 0 and len(trace.changes) - np.sum(trace.changes <= trace.warmup_end) > 1)
+        return self.fit is not None and self.fit.template.family is ss.restarts and len(trace.jumps) > 1
 
     def _unexplained_jumps(self) -> list[int]:
         trace = self.trace
-        if self.shape or len(trace.jumps) > max(len(trace) / 4, _MOST_JUMPS):  # Or the rate is not smooth at all.
+        if self.fit or len(trace.jumps) > max(len(trace) / 4, _MOST_JUMPS):  # Or the rate is not smooth at all.
             return []
-        if trace.is_stairs:  # Cuts are what stairs are for.
-            rises = [row for row in trace.jumps if row > trace.crest and trace.moves[row - 1] > 0]
-            outline = set(trace.treads[trace[trace.treads].jumps]) if len(rises) > 1 else set(rises)
-            jumps = [row for row in rises if row in outline]
+        if trace.is_stairs:  # In step decay a fall is meant, so only a rise can be a fault.
+            rises = [row for row in trace.jumps if row > trace.warmup_end and trace.moves[row - 1] > 0]
+            stair_jumps = set(trace.changes[trace[trace.changes].jumps]) if len(rises) > 1 else set(rises)
+            jumps = [row for row in rises if row in stair_jumps]
         else:
             # A warm-up need not meet the decay exactly: in timm, it does not.
-            joints = (trace.crest, trace.crest + 1) if trace.crest else ()
+            joints = (trace.warmup_end, trace.warmup_end + 1) if trace.warmup_end else ()
             jumps = [row for row in trace.jumps if not self._is_cut(row) and row not in joints]
         restarts = [row for row in jumps if trace.rates[row - 1] < 0.25 * trace.rates[row]]
         return [] if len(restarts) == len(jumps) > 1 else jumps
@@ -98,10 +98,10 @@ class RateChecks:
     @cached_property
     def _total(self) -> float | None:
         """The step at which the decay ends, or would have."""
-        if self.shape is None:
+        if self.fit is None:
             return None
-        values = self.shape.values
-        if self.shape.template.family is rebounding_cosine:
+        values = self.fit.values
+        if self.fit.template.family is rebounding_cosine:
             return float(values.get("warmup", 0) + values["half_cycle"])
         return values.get("total")
 
@@ -112,25 +112,25 @@ class RateChecks:
     @cached_property
     def _never_peaked(self) -> bool:
         trace = self.trace
-        if len(trace.treads) < 3 or trace.crest != trace.treads[-1]:
+        if len(trace.changes) < 3 or trace.warmup_end != trace.changes[-1]:
             return False
-        return bool(len(trace) - trace.crest <= np.diff(trace.treads).max() + trace.is_stairs)
+        return bool(len(trace) - trace.warmup_end <= np.diff(trace.changes).max() + trace.is_stairs)
 
     @cached_property
-    def _swings(self) -> bool:
+    def _oscillates(self) -> bool:
         """Whether the rate goes up and down faster than the log can show."""
         trace = self.trace
         return len(trace.turns) > max(0.4 * len(trace), 4) and bool(np.abs(trace.moves).mean() > 0.2 * trace.peak)
 
     def _too_slow(self) -> Finding | None:
         run, trace = self.run, self.trace
-        epoch = float(np.median(np.diff(trace.steps[trace.treads]))) if len(trace.treads) > 2 else 0.0
+        epoch = float(np.median(np.diff(trace.steps[trace.changes]))) if len(trace.changes) > 2 else 0.0
         once_an_epoch = trace.is_stairs or (run.unit == "update" and _near(epoch, run.steps_per_epoch, 0.1))
         if self._never_peaked and once_an_epoch:
             return Finding(
                 "wrong-clock",
-                int(trace.steps[trace.treads[1]]),
-                f"The schedule is on the wrong clock: from {run.at(trace.steps[trace.treads[1]])} the rate moves only "
+                int(trace.steps[trace.changes[1]]),
+                f"The schedule is on the wrong clock: from {run.at(trace.steps[trace.changes[1]])} the rate moves only "
                 f"every {epoch:,.0f} {run.unit}s, and the run ends in warm-up, at {trace.rates[-1]:.3g}.",
                 _EACH_UPDATE,
             )
@@ -151,7 +151,7 @@ class RateChecks:
 
     def _too_fast(self) -> Finding | None:
         run, trace = self.run, self.trace
-        if self._swings:
+        if self._oscillates:
             step = int(trace.steps[trace.turns[0]])
             message = (
                 f"From {run.at(step)} the rate swings up and down from one row of the log to the next, "
@@ -179,12 +179,12 @@ class RateChecks:
             message = f"The run ended before its decay: at {run.at(trace.end)} the rate was still rising."
             fix = f"Shorten the warm-up, or finish the run. If it did finish, check the clock. {_EACH_UPDATE}"
             return Finding("unfinished", trace.end, message, fix)
-        if self.shape is None or total is None or total <= self._length + self._row_gap:
+        if self.fit is None or total is None or total <= self._length + self._row_gap:
             return None
         stopped_early = run.planned is not None and self._length < run.planned
-        is_line = self.shape.template.family is ss.linear or self.shape.values.get("shape") in ("linear", "sqrt")
-        peak, rate = self.shape.values["peak"], self.shape.schedule(run.last_step)
-        left = (rate - self.shape.values.get("floor", 0)) / peak
+        is_line = self.fit.template.family is ss.linear or self.fit.values.get("shape") in ("linear", "sqrt")
+        peak, rate = self.fit.values["peak"], self.fit.schedule(run.last_step)
+        left = (rate - self.fit.values.get("floor", 0)) / peak
         if left <= (_HIGHEST_LINEAR_FLOOR if is_line and not stopped_early else _LEFT_OF_DECAY):
             return None
         return Finding(
@@ -202,10 +202,10 @@ class RateChecks:
         return 0 if self.run.planned else float(np.median(np.diff(self.trace.steps)))
 
     def _climb(self) -> Finding | None:
-        if self.shape is None or self.shape.template.family is not rebounding_cosine or self._total is None:
+        if self.fit is None or self.fit.template.family is not rebounding_cosine or self._total is None:
             return None
         after = self.trace.rates[self.trace.steps > self._total]
-        if not len(after) or after.max() - self.shape.values.get("floor", 0) <= TOLERANCE / 2 * self.trace.peak:
+        if not len(after) or after.max() - self.fit.values.get("floor", 0) <= TOLERANCE / 2 * self.trace.peak:
             return None
         return Finding(
             "climb",

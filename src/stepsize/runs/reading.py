@@ -1,11 +1,12 @@
 """Reading logs."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from stepsize.runs.logs.assemble import NothingLoggedError, assemble
+from stepsize.runs.logs.files import read_tables
+from stepsize.runs.logs.table import listing, plain_name
 from stepsize.runs.run import Run
 from stepsize.schedules import arguments
 
@@ -19,7 +20,7 @@ def read(
     loss: str | None = None,
     steps_per_epoch: int | None = None,
 ) -> Run:
-    """Read the log of one training run. This needs the `logs` extra.
+    """Read the log of one training run. TensorBoard's files need the `logs` extra.
 
     Args:
         path: A `trainer_state.json`, a CSV, JSON Lines or TensorBoard event file, or the folder that
@@ -36,8 +37,6 @@ def read(
     """
     first, *others = read_all(path, run=run, step=step, rate=rate, loss=loss, steps_per_epoch=steps_per_epoch)
     if others:
-        from stepsize.runs.logs.table import listing
-
         raise ValueError(
             f"{path} holds several runs: {listing([found.name for found in (first, *others)])}. "
             "Choose one with run= (--run), or use read_all()."
@@ -55,14 +54,10 @@ def read_all(
     steps_per_epoch: int | None = None,
 ) -> list[Run]:
     """Read every run of a log, or those whose names contain `run`. The arguments are those of `read`."""
-    from stepsize.runs.logs.assemble import NothingLoggedError, assemble  # Forecasting works without pandas.
-    from stepsize.runs.logs.files import read_tables
-    from stepsize.runs.logs.table import listing, plain_name
-
     if steps_per_epoch is not None:
         steps_per_epoch = arguments.count("steps_per_epoch", steps_per_epoch)
     path = Path(path).expanduser()
-    with _naming(path):
+    try:
         tables = read_tables(path, named=[name for name in (step, rate, loss) if name])
         tables = {plain_name(path.resolve().name) if name == "." else name: table for name, table in tables.items()}
         chosen = [run] if run and run in tables else [name for name in tables if (run or "").lower() in name.lower()]
@@ -78,14 +73,8 @@ def read_all(
                 problems.append((name, error))
         if not runs:
             raise problems[0][1]
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
     # One run that crashed before it logged anything must not hide the rest of a folder.
     skipped = [f"The run {name!r} was skipped. {error}" for name, error in problems]
     return [replace(runs[0], notes=(*runs[0].notes, *skipped)), *runs[1:]]
-
-
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None

@@ -63,7 +63,7 @@ def as_steps(steps: ArrayLike) -> Ints:
 def gather(sources: Iterable[Source], warmup: int | str | None) -> tuple[list[Curve], str]:
     """Return the part of each run that the law can describe, and the name of the loss."""
     given = [sources] if isinstance(sources, Run | str | os.PathLike) else list(sources)
-    parts = [_parts(source) for source in given]
+    parts = [_schedule_and_run(source) for source in given]
     if not parts:
         raise ValueError("No runs were given: pass a list of runs, or of (schedule, steps, losses).")
     use_validation = all(_has_validation(run) for _, run in parts)
@@ -79,15 +79,15 @@ def gather(sources: Iterable[Source], warmup: int | str | None) -> tuple[list[Cu
             "The law holds at one peak: fit only runs that share it."
         )
     early = _EARLY_SHARE * min(curve.steps[-1] for curve in curves)
-    settled = [_settled(curve, early) for curve in curves]
-    for curve, (_, run) in zip(settled, parts, strict=True):
+    fitted = [_part_to_fit(curve, early) for curve in curves]
+    for curve, (_, run) in zip(fitted, parts, strict=True):
         _refuse_if_rising(curve)
         for series in () if use_validation else run.validation.values():
             _refuse_if_rising(_curve(f"{curve.name} ({series.name})", curve.rates, series))
-    return settled, losses[0].name
+    return fitted, losses[0].name
 
 
-def _parts(source: Any) -> tuple[Schedule | None, Run]:
+def _schedule_and_run(source: Any) -> tuple[Schedule | None, Run]:
     match source:
         case Run():
             return None, source
@@ -132,7 +132,7 @@ def _rates(schedule: Schedule | None, run: Run, total: int, warmup: int | str | 
     trace = Trace(run.steps, run.rates)
     found = recover(trace, run.planned).schedule
     rates = found(updates) if found else np.interp(updates, run.steps, run.rates)
-    if trace.crest or (found and found.warmup_steps > 1):
+    if trace.warmup_end or (found and found.warmup_steps > 1):
         return rates
     if warmup is not None:
         steps = constant(warmup=warmup).over(run.planned or total).warmup_steps
@@ -155,7 +155,7 @@ def _curve(name: str, rates: Floats, loss: Series) -> Curve:
     return Curve(name, rates, loss.steps[finite], loss.values[finite])
 
 
-def _settled(curve: Curve, early: float) -> Curve:
+def _part_to_fit(curve: Curve, early: float) -> Curve:
     """Drop the start of a run, and average a loss that was logged more often than the fit needs."""
     kept = curve.steps >= max(curve.warmup, early, 1)
     steps, losses = curve.steps[kept], curve.losses[kept]
@@ -184,9 +184,8 @@ def _refuse_if_rising(curve: Curve) -> None:
     final = np.quantile(curve.losses[-rows:], 0.25, method="lower")  # A spike at the very end is not a trend.
     rates = curve.rates[np.clip(curve.steps - 1, 0, len(curve.rates) - 1)]
     best = int(np.argmin(np.where(rates >= 0.99 * rates[-rows:].max(), smooth, np.inf)))
-    noise = (
-        np.median(np.abs(np.diff(curve.losses[(len(smooth) - 2) // 2 :], 2))) / 1.65
-    )  # The standard deviation, were it normal.
+    # The standard deviation of the second half, from its second differences, which a trend does not affect.
+    noise = np.median(np.abs(np.diff(curve.losses[(len(smooth) - 2) // 2 :], 2))) / 1.65
     if final - smooth[best] > max(6 * noise / np.sqrt(rows), 0.005 * abs(smooth[best])):
         raise UnsupportedForecastError(
             f"The loss of {curve.name} rises, from {smooth[best]:.4g} at step {curve.steps[best]:,} to "

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 
 _NINETY_PERCENT = 1.645
 # What the law itself gets wrong, as shares of the gain from decay and of the gain beyond the fitted runs.
-_DECAY_DOUBT, _EXTRAPOLATION_DOUBT = 0.07, 0.15
-_NEW_RUN_SCATTER = 1.5  # The law has not bent to a new run's noise, as it has to that of the fitted ones.
-_LONE_RUN_DOUBT = 3.0  # With nothing to compare it to, the gain from a decay is hard to tell from that of time.
+_DECAY_ERROR, _EXTRAPOLATION_ERROR = 0.07, 0.15
+_NEW_RUN_SCATTER = 1.5  # A fit absorbs some of its own runs' noise, and none of a new run's.
+_LONE_RUN_ERROR = 3.0  # With nothing to compare it to, the gain from a decay is hard to tell from that of time.
 _FURTHEST = 20
 _DEEP_DECAY = 0.6  # Runs that fell to this share of the peak show what any decay does.
 _WORST_MISFIT = 0.25  # Of the fall in loss.
@@ -106,7 +106,7 @@ class Forecaster:
         One number gives a float, and is also the total of a schedule that has none. Without
         `steps`, this is the final loss.
         """
-        return _shaped(self._forecast(*self._resolve(schedule, steps)).losses, steps)
+        return _like_steps(self._forecast(*self._resolve(schedule, steps)).losses, steps)
 
     @overload
     def band(self, schedule: Schedule | str, steps: int | None = None) -> tuple[float, float]: ...
@@ -115,7 +115,7 @@ class Forecaster:
     def band(self, schedule: Schedule | str, steps: ArrayLike | None = None) -> tuple[Any, Any]:
         """Return the losses between which such a run should lie, nine times in ten. Arguments as for `predict`."""
         low, high = self._forecast(*self._resolve(schedule, steps)).band
-        return _shaped(low, steps), _shaped(high, steps)
+        return _like_steps(low, steps), _like_steps(high, steps)
 
     def rank(self, schedules: Iterable[Schedule | str], steps: int | None = None) -> list[Candidate]:
         """Order schedules by their final loss, the best first.
@@ -131,9 +131,11 @@ class Forecaster:
         for schedule, end in ends:
             best = ends[0][1]
             # What the two forecasts get wrong alike cancels in their gap, but each run has noise of its own.
-            doubt = np.hypot(np.linalg.norm(end.errors - best.errors), end.errors[0, -1])
+            gap_error = np.hypot(np.linalg.norm(end.errors - best.errors), end.errors[0, -1])
             loss, low, high = (float(values[0]) for values in (end.losses, *end.band))
-            ranking.append(Candidate(schedule, loss, low, high, bool(loss - best.losses[0] <= _NINETY_PERCENT * doubt)))
+            ranking.append(
+                Candidate(schedule, loss, low, high, bool(loss - best.losses[0] <= _NINETY_PERCENT * gap_error))
+            )
         return ranking
 
     def curve(self, schedule: Schedule | str, points: int = 200) -> dict[str, list[float]]:
@@ -185,9 +187,9 @@ class Forecaster:
         unseen = a * (np.exp(-alpha * history.log_area) - np.exp(-alpha * np.clip(history.log_area, *self._log_areas)))
         from_decay = b * (1 - slopes[:, PARAMETERS.index("B")])  # What is gained over staying at the peak.
         noise = _NEW_RUN_SCATTER * self._estimate.scatter * losses
-        doubts = _DECAY_DOUBT * from_decay, _EXTRAPOLATION_DOUBT * unseen, noise
-        spread = self._estimate.spread * (_LONE_RUN_DOUBT if len(self._curves) == 1 else 1)
-        return losses, np.column_stack([slopes @ spread, *doubts])
+        law_errors = _DECAY_ERROR * from_decay, _EXTRAPOLATION_ERROR * unseen, noise
+        spread = self._estimate.spread * (_LONE_RUN_ERROR if len(self._curves) == 1 else 1)
+        return losses, np.column_stack([slopes @ spread, *law_errors])
 
     def _supported_shares(self, schedule: Schedule, total: int) -> Floats:
         """Return each update's rate as a share of the peak, unless the runs say nothing about such rates."""
@@ -217,7 +219,7 @@ def _lowest_share_seen(curve: Curve) -> float:
     return float(curve.rates[curve.warmup : max(curve.steps[-2], curve.warmup + 1)].min() / curve.peak)
 
 
-def _shaped(values: Floats, steps: ArrayLike | None) -> Any:
+def _like_steps(values: Floats, steps: ArrayLike | None) -> Any:
     return float(values[0]) if steps is None or np.ndim(steps) == 0 else values.reshape(np.shape(steps))
 
 

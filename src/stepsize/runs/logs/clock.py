@@ -1,4 +1,4 @@
-"""The step of each row, and which rows stand once restarts are accounted for."""
+"""The step of each row, and which rows a restart has not overwritten."""
 
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -60,19 +60,19 @@ class Clock:
     def series(self, name: str, values: "pd.Series[float]") -> Series:
         """Place a column's values on the clock. A step logged again replaces its first try and all that followed."""
         _, steps, logged = self._in_order(values)
-        stands = _stands(steps)
-        return Series(name, steps[stands], logged[stands])
+        kept = _not_overwritten(steps)
+        return Series(name, steps[kept], logged[kept])
 
     def resumes(self, rates: "pd.Series[float]", reopened: list[int]) -> tuple[Resume, ...]:
         """Find where the steps go back, or the file was opened again."""
         rows, steps, logged = self._in_order(rates)
-        stands = _stands(steps)
+        kept = _not_overwritten(steps)
         # One step logged twice is a restart only in a log where that is not the habit.
         repeats = np.diff(steps) == 0
         back = np.flatnonzero((np.diff(steps) < 0) | (repeats & (repeats.mean() < 0.05 if len(repeats) else False))) + 1
         resumes = []
         for at in np.union1d(back, np.searchsorted(rows, reopened))[-_MOST_RESUMES:].tolist():
-            if 0 < at < len(steps) and stands[at]:
+            if 0 < at < len(steps) and kept[at]:
                 first_try = at - 1 - np.flatnonzero(steps[at - 1 :: -1][:100_000] == steps[at])[:1]
                 replayed = len(first_try) > 0 and np.allclose(logged[first_try], logged[at], rtol=1e-3, atol=0)
                 resumes.append(Resume(int(steps[at]), replayed))
@@ -98,7 +98,7 @@ class Clock:
         return rows, at, logged
 
 
-def _stands(steps: Ints) -> Mask:
+def _not_overwritten(steps: Ints) -> Mask:
     """Mark the rows that no later row goes back to, or behind."""
     lowest_later = np.minimum.accumulate(np.append(steps[1:], _LAST_STEP + 1)[::-1])[::-1]
     return steps < lowest_later[: len(steps)]

@@ -19,8 +19,8 @@ _MOST_COLUMNS = 20_000
 _MOST_BROKEN_LINES = 0.02
 
 
-def read_delimited(text: str, named: Collection[str]) -> Table:
-    """Read a table. `named` are the columns that the user asked for, which help to find the header."""
+def read_delimited(text: str, named: Collection[str], *, finished: bool) -> Table:
+    """Read a table. The columns `named` by the user help to find the header. Unless `finished`, it may be cut short."""
     lines = text.split("\n", _HEAD_LINES)[:_HEAD_LINES]
     start, separator = _find_header(lines, named)
     header = _cells(lines[start], separator)
@@ -28,7 +28,7 @@ def read_delimited(text: str, named: Collection[str]) -> Table:
         raise ValueError(f"The table has {len(header):,} columns, and the limit is {_MOST_COLUMNS:,}: export fewer.")
     body = text[sum(len(line) + 1 for line in lines[: start + 1]) :]
     table = Table({}, decimal=_decimal_mark(body, separator))
-    if _ends_half_written(body, separator, len(header)):
+    if not finished and _ends_half_written(body, separator, len(header)):
         body = body[: body.rfind("\n") + 1]
         table.notes.append("The last line is half-written, and was skipped.")
 
@@ -60,7 +60,7 @@ def _find_header(lines: list[str], named: Collection[str]) -> tuple[int, str]:
     """Return the line and the separator that give the most known names, with numbers under them."""
     asked = set(map(columns.words, named))
 
-    def merit(row: int, separator: str) -> tuple[int, ...]:
+    def likeness_to_header(row: int, separator: str) -> tuple[int, ...]:
         names, *below = [_cells(line, separator) for line in lines[row : row + 6]]
         known = sum(columns.is_known(name) or columns.words(name) in asked for name in names[:100])
         # A title can mention "step" and "loss" too, but the line under it is no row of numbers.
@@ -71,18 +71,19 @@ def _find_header(lines: list[str], named: Collection[str]) -> tuple[int, str]:
 
     places = [(row, mark) for row, line in enumerate(lines) for mark in _SEPARATORS if mark in line.strip(" ")]
     worded = [(row, mark) for row, mark in places if re.search(r"[^\W\d_]{2}", lines[row])]
+    worded = worded or [(row, ";") for row, line in enumerate(lines) if columns.words(line) in asked]  # One column.
     if not worded:
         raise ValueError("No row of column names was found: start the table with one, such as step,lr,loss.")
-    return max(worded, key=lambda place: merit(*place))
+    return max(worded, key=lambda place: likeness_to_header(*place))
 
 
 def _decimal_mark(body: str, separator: str) -> str:
     sample = body[:20_000].split("\n")[:200] + body[-20_000:].split("\n")[1:][-200:]
     cells = [cell.strip() for line in sample for cell in _cells(line, separator) if _is_number(cell)]
-    telling = [cell for cell in cells if not re.fullmatch(GROUPED, cell)]
-    if any(cell.rfind(",") > cell.rfind(".") for cell in telling):
+    unambiguous = [cell for cell in cells if not re.fullmatch(GROUPED, cell)]
+    if any(cell.rfind(",") > cell.rfind(".") for cell in unambiguous):
         return ","
-    if any("." in cell for cell in telling) or not (doubtful := [cell for cell in cells if cell.count(",") == 1]):
+    if any("." in cell for cell in unambiguous) or not (doubtful := [cell for cell in cells if cell.count(",") == 1]):
         return "."
     if separator == ",":
         raise ValueError(
@@ -143,6 +144,6 @@ def _parse(body: str, separator: str, width: int, table: Table) -> "pd.DataFrame
         )
     if broken:
         table.notes.append(f"Rows with more cells than the header were skipped: {broken:,}.")
-    if not pd.api.types.is_numeric_dtype(frame[0]):  # A line of words alone is a remark.
+    if width > 1 and not pd.api.types.is_numeric_dtype(frame[0]):  # A line of words alone is a remark.
         unusable |= frame.iloc[:, 1:].isna().all(axis=1)
     return frame[~unusable] if unusable.any() else frame

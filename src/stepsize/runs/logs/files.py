@@ -18,8 +18,8 @@ _USUAL_FILES = ("metrics.csv", "results.csv", "summary.csv")  # Lightning, Ultra
 _TEXT_SUFFIXES = (".csv", ".tsv", ".jsonl")
 
 
-def read_tables(path: Path, named: Collection[str]) -> dict[str, Table]:
-    """Read a file or a folder. The only run of a log that does not name it is called `"."`."""
+def read_tables(path: Path, named: Collection[str], *, finished: bool = False) -> dict[str, Table]:
+    """Read a file or a folder. A lone run without a name is called `"."`. The options are `read_delimited`'s."""
     if path.is_dir():
         return _read_folder(path, named)
     if "tfevents" in path.name:
@@ -32,9 +32,9 @@ def read_tables(path: Path, named: Collection[str]) -> dict[str, Table]:
         raise ValueError("This is not UTF-8 text. From a spreadsheet, save it as CSV UTF-8.")
     if not text or text.isspace():
         raise ValueError("The file is empty.")
-    table = read_json(text) if is_json(text) else read_delimited(text, named)
+    table = read_json(text) if is_json(text) else read_delimited(text, named, finished=finished)
     runs = _side_by_side(table) or _one_below_another(table) or {".": table}
-    return {name: _widened(table) for name, table in runs.items()}
+    return {name: _one_column_a_metric(table) for name, table in runs.items()}
 
 
 def _read_events(files: list[Path], root: Path) -> dict[str, Table]:
@@ -100,7 +100,7 @@ def _one_below_another(table: Table) -> dict[str, Table]:
     return {name: replace(table, columns=own) for name, own in runs.items()}
 
 
-def _widened(table: Table) -> Table:
+def _one_column_a_metric(table: Table) -> Table:
     """Give each metric a column, where rows are `step, tag, value` as MLflow exports them."""
     keys, values = (columns.matches(role, table.columns) for role in ("key", "value"))
     if not (keys and values):

@@ -79,7 +79,7 @@ class Fit:
 
     def rounded(self, planned: int | None) -> "Fit":
         """Fix each value in turn at the plainest number that fits about as well."""
-        allowed = max(min(3 * self.error, _LAG_ERROR), 1.1 * self.error, self.trace.exact)
+        allowed = max(min(3 * self.error, _LAG_ERROR), 1.1 * self.error, self.trace.precision)
         fit = self
         for name in sorted(self.template.free, key=lambda name: (name != "total", name != "peak")):
             for value in _plain_numbers(name, fit.template.free[name], planned):

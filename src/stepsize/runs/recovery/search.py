@@ -17,8 +17,8 @@ _PRICE_OF_ARGUMENT = 3.0  # One more argument must cut the error by this factor.
 _ROWS_FITTED = 400
 _MOST_PARTS = 4
 _MOST_CORNERS = 32
-_MOST_TREADS = 200
-_FEWEST_UNEVEN_TREADS = 12  # A few cuts by hand would fit some family by chance.
+_MOST_STAIRS = 200
+_FEWEST_UNEVEN_STAIRS = 12  # A few cuts by hand would fit some family by chance.
 
 
 @dataclass(frozen=True)
@@ -27,20 +27,20 @@ class Recovery:
 
     schedule: ss.Schedule | None
     error: float | None
-    shape: Fit | None = None
-    """The one family that explains the rates. Where they are held for an epoch at a time, it joins the stairs."""
+    fit: Fit | None = None
+    """The one family that explains the rates. If they are held for an epoch, it passes through the corners."""
 
 
 def recover(trace: Trace, planned: int | None = None) -> Recovery:
     """Try one family, then stairs, then a family between each two jumps, then straight lines."""
-    shape = _best_family(trace, planned)
-    schedules = [shape and _as_typed(shape.schedule, trace)]
-    if (outline := _outline(trace, planned)) and (shape is None or outline.error < shape.error / 2):
-        shape, schedules = outline, [outline.schedule, *schedules]
+    fit = _best_family(trace, planned)
+    schedules = [fit and _plainest_form(fit.schedule, trace)]
+    if (smooth := _family_behind_stairs(trace, planned)) and (fit is None or smooth.error < fit.error / 2):
+        fit, schedules = smooth, [smooth.schedule, *schedules]
     for schedule in chain(schedules, (express(trace) for express in (_stairs, _parts, _lines))):
         if schedule and (error := error_of(schedule, trace)) <= TOLERANCE:
-            return Recovery(schedule, error, shape)
-    return Recovery(None, None, shape)
+            return Recovery(schedule, error, fit)
+    return Recovery(None, None, fit)
 
 
 def _best_family(trace: Trace, planned: int | None = None) -> Fit | None:
@@ -50,10 +50,12 @@ def _best_family(trace: Trace, planned: int | None = None) -> Fit | None:
     best, best_score = None, np.inf
     for template in templates(trace):
         price = _PRICE_OF_ARGUMENT ** len(template.free)
-        if trace.exact * price >= best_score or len(template.free) >= max(len(trace), 2):
+        if trace.precision * price >= best_score or len(template.free) >= max(len(trace), 2):
             break
         fit = Fit(template, sample).improved()
-        if (score := max(fit.error, trace.exact) * price) < best_score and Fit(fit.template, trace).error <= TOLERANCE:
+        if (score := max(fit.error, trace.precision) * price) < best_score and Fit(
+            fit.template, trace
+        ).error <= TOLERANCE:
             best, best_score = fit, score
     if best is None:
         return None
@@ -61,7 +63,7 @@ def _best_family(trace: Trace, planned: int | None = None) -> Fit | None:
     return rounded if rounded.error <= TOLERANCE else Fit(best.template, trace)
 
 
-def _as_typed(schedule: ss.Schedule, trace: Trace) -> ss.Schedule:
+def _plainest_form(schedule: ss.Schedule, trace: Trace) -> ss.Schedule:
     """Among schedules that agree on the logged steps, prefer the one that a person would have written."""
     plainer = schedule
     if isinstance(schedule, ss.linear) and not schedule.warmup:
@@ -78,26 +80,26 @@ def _with_round_peak(line: ss.linear, trace: Trace) -> ss.linear:
     top, bottom, total = line(0), line(line.total or 0), line.total or 0
     for digits in (0, 1):
         unit = 10.0 ** (np.floor(np.log10(top)) - digits)
-        if (peak := _short(np.floor(top / unit + 1e-3) * unit)) >= trace.rates[0] * (1 - TOLERANCE / 20):
+        if (peak := _four_digits(np.floor(top / unit + 1e-3) * unit)) >= trace.rates[0] * (1 - TOLERANCE / 20):
             warmup = round(total * (top - peak) / (top - bottom))
             return line.replace(peak=peak, warmup=warmup) if 1 < warmup < total and peak > bottom else line
     return line
 
 
-def _outline(trace: Trace, planned: int | None) -> Fit | None:
+def _family_behind_stairs(trace: Trace, planned: int | None) -> Fit | None:
     """Fit the corners of stairs, which a smooth schedule makes when it is stepped once an epoch."""
-    corners = trace[trace.treads]
-    rises_again = np.any(corners.turns > corners.crest)
+    corners = trace[trace.changes]
+    rises_again = np.any(corners.turns > corners.warmup_end)
     if not trace.is_stairs or len(corners) < (6 if rises_again else 3):
         return None
     epochs = np.arange(len(corners))
     even = epochs * np.polyfit(epochs, corners.steps, 1)[0]
     if np.ptp(corners.steps - even) <= 1.5 * np.diff(trace.steps).max():  # Each stair shows up to a row late.
         return _best_family(Trace(even.round().astype(np.int64), corners.rates), planned)
-    return _best_family(corners, planned) if len(corners) >= _FEWEST_UNEVEN_TREADS else None
+    return _best_family(corners, planned) if len(corners) >= _FEWEST_UNEVEN_STAIRS else None
 
 
-def _short(rate: float) -> float:
+def _four_digits(rate: float) -> float:
     return float(f"{rate:.4g}")
 
 
@@ -105,13 +107,17 @@ def _stairs(trace: Trace) -> ss.Schedule | None:
     if not trace.is_stairs:
         return None
     # A warm-up that moves at every row takes two lines, not a stair for each.
-    ramp = [0, trace.crest - 1, trace.crest] if trace.crest > 2 and np.all(trace.moves[: trace.crest]) else [0]
-    treads = trace.treads[trace.treads > ramp[-1]]
-    if len(treads) > _MOST_TREADS:
+    ramp = (
+        [0, trace.warmup_end - 1, trace.warmup_end]
+        if trace.warmup_end > 2 and np.all(trace.moves[: trace.warmup_end])
+        else [0]
+    )
+    changes = trace.changes[trace.changes > ramp[-1]]
+    if len(changes) > _MOST_STAIRS:
         return None
-    steps = [*trace.steps[ramp].tolist(), *map(trace.change_at, treads)]
-    points = list(zip(steps, map(_short, trace.rates[[*ramp, *treads]]), strict=True))
-    return ss.piecewise(points, ["linear"] * 2 + ["step"] * len(treads) if ramp[1:] else "step")
+    steps = [*trace.steps[ramp].tolist(), *map(trace.change_at, changes)]
+    points = list(zip(steps, map(_four_digits, trace.rates[[*ramp, *changes]]), strict=True))
+    return ss.piecewise(points, ["linear"] * 2 + ["step"] * len(changes) if ramp[1:] else "step")
 
 
 def _parts(trace: Trace) -> ss.Schedule | None:
@@ -133,5 +139,5 @@ def _lines(trace: Trace) -> ss.Schedule | None:
     while True:
         misses = np.abs(np.interp(trace.steps, trace.steps[corners], trace.rates[corners]) - trace.rates)
         if misses.max() <= TOLERANCE / 4 * trace.peak or len(corners) >= min(_MOST_CORNERS, len(trace) * 3 // 4):
-            return ss.piecewise([(int(trace.steps[row]), _short(trace.rates[row])) for row in corners])
+            return ss.piecewise([(int(trace.steps[row]), _four_digits(trace.rates[row])) for row in corners])
         corners = sorted([*corners, int(np.argmax(misses))])

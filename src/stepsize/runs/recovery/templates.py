@@ -52,7 +52,7 @@ def _fading_triangles(k: float, **common: Any) -> ss.Schedule:
 def templates(trace: Trace) -> list[Template]:
     """List what the rates could be, the simplest first."""
     start = _start(trace)
-    rises_again = bool(np.any(trace.moves[trace.crest :] > 0))
+    rises_again = bool(np.any(trace.moves[trace.warmup_end :] > 0))
     found = list(_cycles(trace, start) if rises_again else _decays(trace, start))
     if "warmup" not in start and trace.steps[0] > 1:  # The warm-up may be over before the first row.
         found += [
@@ -60,9 +60,9 @@ def templates(trace: Trace) -> list[Template]:
             for template in found
             if template.family in (ss.cosine, ss.inverse_sqrt, ss.restarts, rebounding_cosine)
         ]
-    lowest = float(trace.rates[trace.crest :].min())
+    lowest = float(trace.rates[trace.warmup_end :].min())
     floored = [
-        Template(template.family, template.free | {"floor": lowest} | _settled(trace, template), template.known)
+        Template(template.family, template.free | {"floor": lowest} | _total_at_floor(trace, template), template.known)
         for template in found
         if lowest > 0 and template.family not in (ss.constant, ss.multistep) and "floor" not in template.free
     ]
@@ -71,24 +71,24 @@ def templates(trace: Trace) -> list[Template]:
 
 def _start(trace: Trace) -> dict[str, float]:
     """Guess the peak and the warm-up."""
-    if not trace.crest:
+    if not trace.warmup_end:
         return {"peak": trace.peak}
     steps, rates = trace.steps, trace.rates
-    start = {"peak": float(rates[trace.crest]), "warmup": float(steps[trace.crest])}
-    if trace.crest == 1 and steps[1] > 1 and not rates[0]:  # It ended somewhere between the first two rows.
+    start = {"peak": float(rates[trace.warmup_end]), "warmup": float(steps[trace.warmup_end])}
+    if trace.warmup_end == 1 and steps[1] > 1 and not rates[0]:  # It ended somewhere between the first two rows.
         start["warmup"] /= 2
     at_zero = rates[0] - steps[0] * trace.moves[0] / (steps[1] - steps[0])
-    if at_zero > 1e-4 * trace.peak and (trace.crest > 1 or steps[0] == 0):
+    if at_zero > 1e-4 * trace.peak and (trace.warmup_end > 1 or steps[0] == 0):
         start["warmup_from"] = at_zero
     return start
 
 
 def _bottom(trace: Trace) -> int:
     """Return the row at which the lowest rate after warm-up is first reached."""
-    return trace.crest + int(np.argmin(trace.rates[trace.crest :]))
+    return trace.warmup_end + int(np.argmin(trace.rates[trace.warmup_end :]))
 
 
-def _settled(trace: Trace, template: Template) -> dict[str, float]:
+def _total_at_floor(trace: Trace, template: Template) -> dict[str, float]:
     """With a floor, guess that the decay ends where the rate stops falling."""
     return {"total": trace.steps[_bottom(trace)] + 1.0} if "total" in template.free else {}
 
@@ -96,15 +96,17 @@ def _settled(trace: Trace, template: Template) -> dict[str, float]:
 def _decays(trace: Trace, start: dict[str, float]) -> Iterator[Template]:
     yield Template(ss.constant, start)
     steps, rates, bottom = trace.steps, trace.rates, _bottom(trace)
-    if bottom == trace.crest:
+    if bottom == trace.warmup_end:
         return
-    if trace.is_stairs or len(trace.treads) - trace.crest <= 3:
+    if trace.is_stairs or len(trace.changes) - trace.warmup_end <= 3:
         yield from _stairs(trace, start)
     warmup, left = start.get("warmup", 0.0), rates[bottom] / start["peak"]
     falling = steps[bottom] - warmup
     straight = start | {"total": warmup + falling / (1 - left) + 0.5}
     curved = start | {"total": warmup + falling * math.pi / math.acos(2 * left - 1) + 0.5}
-    halfway = bottom if left > 0.5 else trace.crest + int(np.argmax(rates[trace.crest :] <= start["peak"] / 2))
+    halfway = (
+        bottom if left > 0.5 else trace.warmup_end + int(np.argmax(rates[trace.warmup_end :] <= start["peak"] / 2))
+    )
     half_life, kept = steps[halfway] - warmup, max(rates[halfway] / start["peak"], 1e-9)
     yield Template(ss.linear, straight)
     yield Template(ss.cosine, curved)
@@ -114,24 +116,24 @@ def _decays(trace: Trace, start: dict[str, float]) -> Iterator[Template]:
     yield Template(ss.inverse_time, start | {"k": (1 / kept - 1) / half_life})
     yield Template(ss.inverse_time, start | {"k": (1 / kept - 1) / half_life, "power": 1.0})
     yield Template(ss.decay, straight, {"shape": "sqrt"})
-    if (stable := trace.crest + int(np.argmax(trace.moves[trace.crest :] < 0))) > trace.crest:
+    if (stable := trace.warmup_end + int(np.argmax(trace.moves[trace.warmup_end :] < 0))) > trace.warmup_end:
         total = steps[stable] + (steps[bottom] - steps[stable]) / (1 - left) + 0.5
         cooling = start | {"total": total, "cooldown": total - steps[stable] - 0.5}
         yield from (Template(ss.wsd, cooling, {"shape": shape}) for shape in ("linear", "cosine", "sqrt"))
         if left > 0:
             ended = {"total": steps[bottom] + 1.0, "cooldown": steps[bottom] - steps[stable], "floor": rates[bottom]}
             yield Template(ss.wsd, start | ended, {"shape": "exponential"})
-    if trace.crest:
+    if trace.warmup_end:
         cycle = curved | {"warmup_from": rates[0]}
         yield Template(ss.one_cycle, cycle)
-        past_start = trace.crest + int(np.argmax(rates[trace.crest :] <= rates[0]))
-        if trace.crest < past_start < bottom and left < 0.02:  # The third phase must be seen to end near zero.
+        past_start = trace.warmup_end + int(np.argmax(rates[trace.warmup_end :] <= rates[0]))
+        if trace.warmup_end < past_start < bottom and left < 0.02:  # The third phase must be seen to end near zero.
             legs = cycle | {"total": trace.end + 1.0, "annihilate": trace.end - steps[past_start]}
             yield from (Template(partial(ss.one_cycle, up=shape, down=shape), legs) for shape in ("cosine", "linear"))
 
 
 def _stairs(trace: Trace, start: dict[str, float]) -> Iterator[Template]:
-    cuts = trace.treads[trace.treads > trace.crest]
+    cuts = trace.changes[trace.changes > trace.warmup_end]
     if len(cuts) <= _MOST_MILESTONES:
         gamma = max(trace.rates[cuts[0]] / trace.rates[cuts[0] - 1], 1e-9)
         yield Template(ss.multistep, start | {"gamma": gamma}, {"milestones": [trace.change_at(row) for row in cuts]})
@@ -148,10 +150,10 @@ def _cycles(trace: Trace, start: dict[str, float]) -> Iterator[Template]:
                 cycle = start | {"period": (steps[restarts[-1]] - warmup) / periods}
                 fading = {"peak_mult": min(rates[restarts[0]] / start["peak"], 0.99)}
                 yield from (Template(ss.restarts, cycle | more, {"period_mult": growth}) for more in ({}, fading))
-    turns = trace.turns[trace.turns > trace.crest]
+    turns = trace.turns[trace.turns > trace.warmup_end]
     half_cycle = (steps[turns[-1]] - warmup) / len(turns)
     yield Template(rebounding_cosine, start | {"half_cycle": half_cycle})
-    if trace.crest:
+    if trace.warmup_end:
         triangles = {"peak": trace.peak, "floor": rates.min(), "half_cycle": steps[turns[-1]] / (len(turns) + 1)}
         yield from (Template(ss.cyclical, triangles, {"mode": mode}) for mode in ("triangular", "triangular2"))
         yield Template(_fading_triangles, triangles | {"k": 1 / trace.end})

@@ -32,7 +32,7 @@ class Trace:
         return float(self.rates.max())
 
     @cached_property
-    def exact(self) -> float:
+    def precision(self) -> float:
         """The miss, as a share of the peak, that counts as none. It is less for a rate that hardly moved."""
         return min(_FLOAT32, 0.01 * float(np.ptp(self.rates)) / (self.peak or 1)) or _FLOAT32
 
@@ -48,22 +48,22 @@ class Trace:
         return np.where(np.abs(moves) > _SAME * self.rates[1:], moves, 0.0)
 
     @cached_property
-    def crest(self) -> int:
-        """Where the first rise ends: 0 if the log shows no warm-up."""
+    def warmup_end(self) -> int:
+        """Where the first rise ends: 0 if the log shows none."""
         falls = np.flatnonzero(self.moves < 0)
         return int(np.argmax(self.rates[: falls[0] + 1 if len(falls) else None]))
 
     @cached_property
-    def treads(self) -> Ints:
+    def changes(self) -> Ints:
         """Where each new value first appears."""
         return np.append(0, np.flatnonzero(self.moves) + 1)
 
     @cached_property
     def is_stairs(self) -> bool:
         """Whether, after any warm-up, the rate is held for a while between its changes."""
-        treads = self.treads if self.crest == self.treads[-1] else self.treads[self.treads >= self.crest]
-        held = np.diff(treads, append=len(self)) > 1
-        return len(treads) > 1 and bool(held.mean() > (0.25 if held.sum() > 3 else 0.6))
+        changes = self.changes if self.warmup_end == self.changes[-1] else self.changes[self.changes >= self.warmup_end]
+        held = np.diff(changes, append=len(self)) > 1
+        return len(changes) > 1 and bool(held.mean() > (0.25 if held.sum() > 3 else 0.6))
 
     @cached_property
     def jumps(self) -> Ints:
@@ -94,7 +94,7 @@ class Trace:
             return self
         evenly = np.random.default_rng(0).integers(len(self), size=rows)  # A regular grid could beat with a cycle.
         early = np.geomspace(1, len(self), rows // 4).astype(np.int64) - 1
-        return self[np.unique([*evenly, *early, self.crest, len(self) - 1])]
+        return self[np.unique([*evenly, *early, self.warmup_end, len(self) - 1])]
 
     def change_at(self, row: int) -> int:
         """Return the roundest step at which the rate of `row` can have come in."""

@@ -1,6 +1,5 @@
 """Finding a score in a program's output or result file."""
 
-import csv
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -14,7 +13,6 @@ _NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|(?:nan|inf|infinity|null|n
 _VALUE = rf"""["']?[\s:=|│]+(?:[\w.]+\(\[?)?["']?(?P<value>{_NUMBER})(?P<comma>,\d+)?"""
 _NAMED = re.compile(rf"(?<![\w/.-])(?P<name>[a-z][\w/.-]{{0,60}}){_VALUE}", re.IGNORECASE)
 _RECORD = re.compile(r"\b(best|min|max|lowest|highest) $", re.IGNORECASE)  # A running best hides how a run ended.
-_SEPARATORS = ",;\t"
 _LONGEST_LINE = 1_000_000
 
 
@@ -25,7 +23,7 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 def _last_named(lines: Iterable[str], metric: str) -> str | None:
-    words = _plain(metric).split("_")
+    words = re.split(r"[_\s]+", metric.strip().lower())
     pattern = re.compile(rf"(?<![\w/.-]){'[_ ]'.join(map(re.escape, words))}{_VALUE}", re.IGNORECASE)
     wanted, last, record = words[0], None, None
     for line in lines:
@@ -40,23 +38,13 @@ def _last_named(lines: Iterable[str], metric: str) -> str | None:
     return last and last["value"]
 
 
-def _plain(name: str) -> str:
-    return "_".join(name.lower().split())
+def _last_in_column(path: Path, metric: str) -> str | None:
+    from stepsize.runs.logs.columns import words
+    from stepsize.runs.logs.files import read_tables
 
-
-def _last_in_column(lines: Iterator[str], metric: str) -> str | None:
-    """Find the header, wherever it is, and return the column's last value."""
-    for line in lines:
-        for separator in _SEPARATORS:
-            names = [_plain(name) for name in next(csv.reader([line], delimiter=separator), [])]
-            if _plain(metric) in names and (separator in line or not set(line) & set(_SEPARATORS)):
-                column, last = names.index(_plain(metric)), None
-                for row in csv.reader(lines, delimiter=separator):
-                    cell = row[column].strip() if column < len(row) else ""
-                    if cell and _plain(cell) != _plain(metric):
-                        last = cell
-                return last if last is None or separator == "," else last.replace(",", ".")
-    return None
+    tables = read_tables(path, [metric], finished=True).values()
+    found = [table.numbers(name) for table in tables for name in table.columns if words(name) == words(metric)]
+    return str(found[-1].iloc[-1]) if found else None
 
 
 def read_metric(path: Path, metric: str | None) -> float:
@@ -65,7 +53,7 @@ def read_metric(path: Path, metric: str | None) -> float:
         found = [line for line in _lines(path) if line.strip()][-1:]
         text = found[0].strip() if found else ""
     elif path.suffix.lower() in (".csv", ".tsv"):
-        text = _last_in_column(_lines(path), metric) or ""
+        text = _last_in_column(path, metric) or ""
     else:
         text = _last_named(_lines(path), metric) or ""
     if re.fullmatch(_NUMBER, text, re.IGNORECASE):
