@@ -1,18 +1,10 @@
 """A schedule, or a trial of a search, for a training loop written with Accelerate."""
 
-import copy
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, SupportsFloat
 
-from stepsize.adapting.common import (
-    check_fresh_start,
-    fitted,
-    free_earlier_trials,
-    second_scheduler,
-    watch_end,
-    whole_epoch,
-)
+from stepsize.adapting import common
 from stepsize.extras import needs
 from stepsize.schedules import Schedule, arguments
 from stepsize.trials.trial import ScheduleLike, Trial, schedule_of
@@ -28,22 +20,6 @@ with needs("accelerate"):
     from stepsize.torch.scheduling.hooks import innermost
 
 __all__ = ["Scheduler"]
-
-
-class _TrialProject:
-    """Stands in for an accelerator's project folders during a trial. The accelerator may serve the real run later."""
-
-    def __init__(self, own: Any, trial: Trial) -> None:
-        scratch = copy.copy(own)
-        scratch.project_dir = scratch.logging_dir = str(shared_folder(trial))
-        is_over = watch_end(trial)
-        vars(self).update(own=own, _current=lambda: own if is_over() else scratch)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._current(), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._current(), name, value)
 
 
 class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
@@ -88,12 +64,11 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
         # The scaler is needed because Accelerate misses the updates that a fused optimizer skips.
         self.scheduler = SoleScheduler(self.optimizers, self.schedule, accelerator.scaler, **options)
         self._reporter = Reporter(schedule) if isinstance(schedule, Trial) else None
-        if isinstance(accelerator.project_configuration, _TrialProject):
-            accelerator.project_configuration = accelerator.project_configuration.own
-        if isinstance(schedule, Trial) and schedule.scratch:
-            accelerator.project_configuration = _TrialProject(accelerator.project_configuration, schedule)
         accelerator.prepare_scheduler(self)
-        free_earlier_trials(schedule)
+        if isinstance(schedule, Trial) and schedule.scratch:
+            project, folder = accelerator.project_configuration, str(shared_folder(schedule))
+            common.override(schedule.cleanups, project, project_dir=folder, logging_dir=folder, iteration=0)
+        common.free_earlier_trials(schedule)
 
     def step(self, loss: torch.Tensor | float | None = None) -> None:
         """Count a micro-batch, and advance the schedule if it finished an update.
@@ -121,7 +96,7 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
                 "batches() needs the data and the run's length: pass loader=, and epochs= or .over(steps)."
             )
         done = self.scheduler.last_epoch
-        epoch, seen = self._place_of(done)
+        epoch, seen = self._epoch_and_batch_of(done)
         while done < self.schedule.total:
             self._loader.set_epoch(epoch)
             loader, batch = self._accelerator.skip_first_batches(self._loader, seen) if seen else self._loader, None
@@ -142,7 +117,9 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
         """Go to a saved position. `accelerator.load_state` calls this."""
         self.scheduler.load_state_dict(state_dict)
         if self._reporter:
-            check_fresh_start(self._reporter.trial, self.scheduler.last_epoch, "do not call load_state() in a search")
+            common.check_fresh_start(
+                self._reporter.trial, self.scheduler.last_epoch, "do not call load_state() in a search"
+            )
 
     def observe(self, metric: SupportsFloat) -> None:
         """Take a validation metric, the same in every process, for the `plateau` option."""
@@ -156,7 +133,7 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
         for other in self._accelerator._schedulers:
             driven = getattr(other.scheduler, "optimizer", None)
             if not isinstance(other, Scheduler) and driven is not None and innermost(driven) in ours:
-                raise second_scheduler(type(other.scheduler).__name__, "do not build or prepare it")
+                raise common.second_scheduler(type(other.scheduler).__name__, "do not build or prepare it")
 
     def _batches_per_epoch(self) -> int | None:
         try:
@@ -164,7 +141,7 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
         except TypeError:
             return None
 
-    def _place_of(self, update: int) -> tuple[int, int]:
+    def _epoch_and_batch_of(self, update: int) -> tuple[int, int]:
         """Return the epoch of an update, and the batches of that epoch which come before it."""
         batches, accumulation = self._batches_per_epoch(), int(self.gradient_state.num_steps)
         return divmod(update * accumulation, self._padded(batches)) if batches else (0, 0)
@@ -183,10 +160,10 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
             samples = self._loader.total_batch_size * accumulation
         except (AttributeError, TypeError):  # There is no loader, or its batches have no fixed size.
             samples = None
-        return fitted(
+        return common.fitted(
             schedule,
             "Accelerate does not know the run: the scheduler works it out from epochs= and a loader that has a length.",
             steps=steps,
-            steps_per_epoch=whole_epoch(padded, accumulation),
+            steps_per_epoch=common.whole_epoch(padded, accumulation),
             samples_per_step=samples,
         )

@@ -1,24 +1,12 @@
 """A schedule, or a trial of a search, for Keras 3."""
 
 import math
-import traceback
-import warnings
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from stepsize import schedules
-from stepsize.adapting.common import (
-    Usage,
-    check_fresh_start,
-    fitted,
-    free_earlier_trials,
-    lies_in,
-    second_scheduler,
-    whole_epoch,
-)
+from stepsize.adapting import common
 from stepsize.extras import needs
-from stepsize.schedules.arrays import Array, Backend, backend_of
 from stepsize.schedules.data import to_data
 from stepsize.schedules.families.retime import warn_of_jump
 from stepsize.trials.trial import ScheduleLike, Trial, schedule_of
@@ -32,15 +20,10 @@ with needs("keras"):
         raise ImportError(f"Keras cannot load its back end ({error}): install it, or set KERAS_BACKEND.") from None
     from keras import callbacks, ops
 
+    from stepsize.adapting import keras_optimizers as internals
+
 __all__ = ["Schedule", "fit"]
 
-_OPS = Backend(
-    ops,
-    real=lambda x: ops.cast(x, "float32"),
-    whole=lambda x: ops.cast(x, "int32"),
-    constant=lambda x: ops.convert_to_tensor(x, "float32" if x.dtype == float else "int32"),
-    largest=2**31 - 1,
-)
 _RIVALS = (callbacks.LearningRateScheduler, callbacks.ReduceLROnPlateau)
 _NOT_FOR_TRIALS = (callbacks.EarlyStopping, callbacks.BackupAndRestore, callbacks.CSVLogger, callbacks.TensorBoard)
 
@@ -62,41 +45,34 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore
     """
 
     def __init__(self, schedule: ScheduleLike, steps: int | None = None) -> None:
-        self.schedule = fitted(schedule_of(schedule), "ss.keras.fit(model, schedule, ...) works it out.", steps=steps)
+        self.schedule = common.fitted(
+            schedule_of(schedule), "ss.keras.fit(model, schedule, ...) works it out.", steps=steps
+        )
         if self.schedule.peak is None:
             raise ValueError(f"{self.schedule} has no peak: give it peak=, or let ss.keras.fit take the optimizer's.")
-        self._momentum = self.schedule.momentum
-        self._usage = Usage(schedule, "compile the model with it inside train()")
+        self.momentum = self.schedule.momentum
+        self._usage = common.Usage(schedule, "compile the model with it inside train()")
         self._counter: Any = None
         self._accumulation = 1
 
     def __call__(self, step: Any) -> Any:
         """Return the rate at a count of updates, or at an optimizer's own counter."""
-        if isinstance(step, keras.Variable) and step is not self._counter and (optimizer := _owner_of(step)):
-            self._adopt(optimizer)
+        if isinstance(step, keras.Variable) and step is not self._counter and (optimizer := internals.owner_of(step)):
+            self._adopt(optimizer, ExitStack())
         if step is self._counter:
             self._usage.seen = True
             step = step.value if self._accumulation == 1 else step.value // self._accumulation
-        return _evaluate(self.schedule, step)
+        return internals.evaluate(self.schedule, step)
 
     def get_config(self) -> dict[str, Any]:
         """Return the schedule as plain data."""
         return {"schedule": to_data(self.schedule)}
 
-    def _adopt(self, optimizer: Any) -> Callable[[], None]:
-        """Learn an optimizer's clock and take over its momentum. Returns a function that gives the momentum back."""
-        self._counter, self._accumulation = optimizer._iterations, optimizer.gradient_accumulation_steps or 1
-        name = "beta_1" if hasattr(optimizer, "beta_1") else "momentum"
-        own = getattr(optimizer, name, None)
-        if self._momentum and isinstance(own, int | float):
-            if own:
-                return _stand_in(optimizer, name, _Momentum(optimizer, own))
-            warnings.warn(
-                f"This schedule also moves momentum, but with {name}=0 the optimizer keeps none: give it {name}=0.9, "
-                "or turn that off with one_cycle(momentum_range=[]).",
-                stacklevel=2,
-            )
-        return lambda: None
+    def _adopt(self, optimizer: Any, undo: ExitStack) -> None:
+        """Learn an optimizer's clock, and drive its momentum until `undo` closes."""
+        self._counter, self._accumulation = internals.counter_of(optimizer), optimizer.gradient_accumulation_steps or 1
+        if self.momentum:
+            internals.drive_momentum(optimizer, undo)
 
 
 def fit(model: Any, schedule: ScheduleLike, x: Any = None, y: Any = None, **arguments: Any) -> Any:
@@ -127,13 +103,12 @@ def fit(model: Any, schedule: ScheduleLike, x: Any = None, y: Any = None, **argu
         )
     with ExitStack() as undo:
         if isinstance(schedule, Trial):
-            check_fresh_start(schedule, done, "build and compile the model inside train()")
-            free_earlier_trials(schedule)
+            common.check_fresh_start(schedule, done, "build and compile the model inside train()")
+            common.free_earlier_trials(schedule)
             ours.append(reporter := _Reporter(schedule, optimizer))
             others = _allowed_in(schedule, others)
             arguments.update(epochs=arguments.get("initial_epoch", 0) + reporter.batches, validation_freq=1)
-            undo.callback(setattr, model, "steps_per_execution", model.steps_per_execution)
-            model.steps_per_execution = 1
+            common.override(undo, model, steps_per_execution=1)
         ours.append(_Driver(schedule_of(schedule), optimizer, undo))
         return model.fit(x, y, callbacks=ours + others, **arguments)
 
@@ -143,10 +118,10 @@ def _check_unscheduled(optimizer: Any, others: list[Any]) -> None:
         raise TypeError("fit() takes a compiled model and then a schedule: call model.compile(optimizer, ...) first.")
     if hasattr(optimizer, "optimizers"):
         raise TypeError("fit() drives one optimizer: give each of a MultiOptimizer's its own ss.keras.Schedule.")
-    if not isinstance(rate := optimizer._learning_rate, keras.Variable | Schedule):
-        raise second_scheduler(type(rate).__name__, "compile with a number as the learning rate")
+    if not isinstance(rate := internals.rate_of(optimizer), keras.Variable | Schedule):
+        raise common.second_scheduler(type(rate).__name__, "compile with a number as the learning rate")
     if rival := next((callback for callback in others if isinstance(callback, _RIVALS)), None):
-        raise second_scheduler(type(rival).__name__, "take it out of callbacks=")
+        raise common.second_scheduler(type(rival).__name__, "take it out of callbacks=")
 
 
 def _allowed_in(trial: Trial, others: list[Any]) -> list[Any]:
@@ -156,58 +131,8 @@ def _allowed_in(trial: Trial, others: list[Any]) -> list[Any]:
         callback
         for callback in others
         if not isinstance(callback, _NOT_FOR_TRIALS)
-        and (not isinstance(callback, callbacks.ModelCheckpoint) or lies_in(callback.filepath, trial.dir))
+        and (not isinstance(callback, callbacks.ModelCheckpoint) or common.lies_in(callback.filepath, trial.dir))
     ]
-
-
-def _evaluate(schedule: schedules.Schedule, step: Any) -> Array:
-    t = ops.convert_to_tensor(step)
-    if keras.backend.backend() == "torch":  # It runs eagerly, and there keras.ops cost several times PyTorch's own.
-        return schedule.evaluate(t, backend_of(t)).float()
-    return schedule.evaluate(t, _OPS)
-
-
-def _owner_of(counter: Any) -> Any:
-    """Find the optimizer that is asking for a rate. Keras passes only its counter, which counts micro-batches."""
-    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-    optimizers = (caller for caller in callers if isinstance(caller, keras.optimizers.Optimizer))
-    return next((optimizer for optimizer in optimizers if optimizer._iterations is counter), None)
-
-
-def _stand_in(optimizer: Any, name: str, live: Any) -> Callable[[], None]:
-    """Replace an attribute everywhere but in what the optimizer saves. Returns a function that undoes it."""
-    state, own, get_config = vars(optimizer), getattr(optimizer, name), optimizer.get_config
-
-    def get_own_config() -> Any:
-        state[name] = own
-        try:
-            return get_config()
-        finally:
-            state[name] = live
-
-    state.update({name: live, "get_config": get_own_config})
-    return lambda: state.update({name: own, "get_config": get_config})
-
-
-class _Momentum(keras.Variable):  # type: ignore[misc]
-    """A variable whose value follows the optimizer's schedule. Compiled code would freeze a plain number."""
-
-    dtype, shape, ndim, path = "float32", (), 0, "momentum"
-
-    def __init__(self, optimizer: Any, own: float) -> None:
-        self._optimizer, self._own = optimizer, own
-
-    @property
-    def value(self) -> Array:
-        if momentum := getattr(self._optimizer._learning_rate, "_momentum", None):
-            return _evaluate(momentum, self._optimizer.iterations)
-        return ops.convert_to_tensor(self._own, self.dtype)
-
-    def __ne__(self, other: object) -> bool:
-        """Tell optimizers that they have momentum: they ask `!= 0` or `> 0`, and need a plain answer."""
-        return True
-
-    __gt__ = __ne__
 
 
 class _Driver(callbacks.Callback):  # type: ignore[misc]
@@ -219,24 +144,24 @@ class _Driver(callbacks.Callback):  # type: ignore[misc]
 
     def on_train_begin(self, logs: Any = None) -> None:
         optimizer, batches = self._optimizer, self.params["steps"]
-        accumulation, before = optimizer.gradient_accumulation_steps or 1, optimizer._learning_rate
-        schedule = fitted(
+        accumulation, before = optimizer.gradient_accumulation_steps or 1, internals.rate_of(optimizer)
+        schedule = common.fitted(
             self._schedule,
             "Keras knows the total from epochs=, with data that has a length or with steps_per_epoch=.",
             steps=batches and max(self.params["epochs"] * batches // accumulation, 1),
-            steps_per_epoch=whole_epoch(batches, accumulation),
+            steps_per_epoch=common.whole_epoch(batches, accumulation),
         )
-        # By way of text, a float32 0.1 is 0.1 again.
+        # float() alone would turn a float32 0.1 into 0.10000000149.
         base = before.schedule.peak if isinstance(before, Schedule) else float(str(before.numpy()))
         self._rate = Schedule(schedule.with_default_peak(base or 0.0))
         if isinstance(before, Schedule):
             optimizer.learning_rate, self._rate._usage, t = self._rate, before._usage, self._updates()
             if t and not math.isclose(saved := before.schedule(t), now := self._rate.schedule(t), rel_tol=1e-6):
                 warn_of_jump(saved, now, t)
-        else:  # Setting `learning_rate` would drop a variable, and checkpoints would no longer match.
-            self._undo.callback(_stand_in(optimizer, "_learning_rate", self._rate))
-        self._undo.callback(self._rate._adopt(optimizer))
-        # A compiled step has the rate built in, now and again after the run.
+        else:
+            internals.lend_rate(optimizer, self._rate, self._undo)
+        self._rate._adopt(optimizer, self._undo)
+        # A compiled step has the rate built in, so compile it anew for this run, and again after it.
         self.model.make_train_function(force=True)
         self._undo.callback(setattr, self.model, "train_function", None)
 
@@ -260,7 +185,7 @@ class _Reporter(callbacks.Callback):  # type: ignore[misc]
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._seen is None:  # By now, every callback has restored what it had to.
-            self._seen = int(self._optimizer._iterations.numpy())
+            self._seen = int(internals.counter_of(self._optimizer).numpy())
         self._epoch_start = len(self._losses)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stepsize.adapting.common import check_fresh_start, fitted, free_earlier_trials, lies_in, second_scheduler
+from stepsize.adapting import common
 from stepsize.extras import needs
 from stepsize.schedules import Schedule
 from stepsize.trials.trial import ScheduleLike, Trial, TrialNotObeyedError, schedule_of
@@ -41,11 +41,10 @@ class _Scheduler(SoleScheduler):
     """Steps once for a batch that made an update, however often it is asked to."""
 
     def follow(self, trainer: "pl.Trainer") -> None:
-        self._loop = trainer.fit_loop.epoch_loop
-        self.global_step = trainer.global_step
+        self._trainer, self.global_step = trainer, trainer.global_step
 
     def step(self) -> None:  # type: ignore[override]
-        if (global_step := self._loop.global_step) != self.global_step:
+        if (global_step := self._trainer.global_step) != self.global_step:
             self.global_step = global_step
             super().step()
 
@@ -89,14 +88,20 @@ class Callback(_Callback):
         self._saved: dict[str, Any] = {}
         self._reporter = Reporter(schedule) if isinstance(schedule, Trial) else None
         self._scratch = isinstance(schedule, Trial) and schedule.scratch
-        self._process = os.getpid()
-        free_earlier_trials(schedule)
+        self._process, self._had_batch = os.getpid(), True
+        self._log: Any = None
+        common.free_earlier_trials(schedule)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Lightning hands over the module's `log` before loggers make their folders; every hook comes after.
-        if name == "log" and self._scratch and hasattr(value, "__self__"):
-            self._keep_apart(value.__self__.trainer)
-        super().__setattr__(name, value)
+    @property
+    def log(self) -> Any:
+        """The module's `log`. Lightning sets it before loggers make their folders, and calls every hook after."""
+        return self._log
+
+    @log.setter
+    def log(self, log: Any) -> None:
+        self._log = log
+        if self._scratch and hasattr(log, "__self__"):
+            self._keep_apart(log.__self__.trainer)
 
     def __getstate__(self) -> dict[str, Any]:
         if self._scratch:
@@ -117,17 +122,19 @@ class Callback(_Callback):
         """Build the scheduler. Any earlier, asking for the loader's length would lose its saved state."""
         if configs := trainer.lr_scheduler_configs:
             other = type(configs[0].scheduler).__name__
-            raise second_scheduler(other, "return only optimizers from configure_optimizers()")
+            raise common.second_scheduler(other, "return only optimizers from configure_optimizers()")
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         scheduler = _Scheduler(trainer.optimizers, _fitted_to(trainer, self._schedule), scaler, **self._options)
         scheduler.follow(trainer)
         # A checkpoint made without this callback still tells how many updates it holds.
         done = trainer.global_step // len(trainer.optimizers)
         if done:
-            goes_on = self.scheduler and self.scheduler.global_step == trainer.global_step  # A second fit().
-            scheduler.load_state_dict(self._saved or (self.state_dict() if goes_on else {"last_epoch": done}))
+            is_second_fit = self.scheduler and self.scheduler.global_step == trainer.global_step
+            scheduler.load_state_dict(self._saved or (self.state_dict() if is_second_fit else {"last_epoch": done}))
         if self._reporter:
-            check_fresh_start(self._reporter.trial, done, "build a new Trainer in train(), and pass no ckpt_path")
+            common.check_fresh_start(
+                self._reporter.trial, done, "build a new Trainer in train(), and pass no ckpt_path"
+            )
             self._reporter.restart(done)
         self.scheduler, self._saved, self._global_step = scheduler, {}, trainer.global_step
         self._is_manual = not pl_module.automatic_optimization
@@ -141,6 +148,7 @@ class Callback(_Callback):
             self.scheduler.step()
         if not (reporter := self._reporter):
             return
+        self._had_batch = True
         if isinstance(outputs, Mapping) and outputs.get("loss") is not None:
             reporter.add(outputs["loss"] * trainer.accumulate_grad_batches)  # Lightning has divided by it.
         if trainer.global_step != self._global_step:
@@ -152,10 +160,11 @@ class Callback(_Callback):
 
     def on_train_epoch_end(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
         """End a trial whose data has run dry: with no limit on epochs, it would never end."""
-        if self._reporter and not trainer.fit_loop.epoch_loop.batch_progress.current.ready:
+        if self._reporter and not self._had_batch:
             raise TrialNotObeyedError(
                 f"The loader gave no batches in epoch {trainer.current_epoch}: pass one that can be read again."
             )
+        self._had_batch = False
 
     @property
     def state_key(self) -> str:
@@ -188,7 +197,7 @@ class Callback(_Callback):
 
 def _saving_in(folder: Path, saver: Any, number: int) -> Any:
     """Return a checkpoint callback that writes below `folder`. The user's own may serve the real run later."""
-    if lies_in(getattr(saver, "dirpath", None), folder):
+    if common.lies_in(getattr(saver, "dirpath", None), folder):
         return saver
     moved = copy.copy(saver)
     moved.dirpath = str(folder / f"checkpoints-{number}")
@@ -200,9 +209,9 @@ def _saving_in(folder: Path, saver: Any, number: int) -> Any:
 
 def _fitted_to(trainer: "pl.Trainer", schedule: Schedule) -> Schedule:
     if trainer.fast_dev_run:  # type: ignore[attr-defined]
-        return fitted(schedule, "", steps=_SMOKE_TEST_TOTAL, steps_per_epoch=1, samples_per_step=1)
+        return common.fitted(schedule, "", steps=_SMOKE_TEST_TOTAL, steps_per_epoch=1, samples_per_step=1)
     if not trainer.lightning_module.automatic_optimization:
-        return fitted(schedule, "Under manual optimization, Lightning cannot tell which batches make an update.")
+        return common.fitted(schedule, "Under manual optimization, Lightning cannot tell which batches make an update.")
     batches, epochs = trainer.num_training_batches, trainer.max_epochs or -1
     accumulations = _accumulations(trainer)
     steady = accumulations[0] if len(set(accumulations)) == 1 else None
@@ -211,7 +220,7 @@ def _fitted_to(trainer: "pl.Trainer", schedule: Schedule) -> Schedule:
     if per_epoch and epochs > 0:
         limits.append(sum(per_epoch[:epochs]) + per_epoch[-1] * max(epochs - len(per_epoch), 0))
     batch_size = getattr(trainer.train_dataloader, "batch_size", None)
-    return fitted(
+    return common.fitted(
         schedule,
         "Lightning knows the total from Trainer(max_steps=), or from max_epochs= and a loader that has a length.",
         steps=min(limits, default=None),

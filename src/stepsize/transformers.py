@@ -1,18 +1,17 @@
 """A schedule, or a trial of a search, for the `Trainer` of Hugging Face's transformers."""
 
-import copy
 import math
 import warnings
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from stepsize.adapting.common import check_fresh_start, fitted, second_scheduler, watch_end
+from stepsize.adapting.common import check_fresh_start, fitted, override, second_scheduler
 from stepsize.extras import needs
 from stepsize.schedules import Schedule
 from stepsize.schedules.lengths import UnresolvedError
-from stepsize.trials.trial import ScheduleLike, Trial, TrialNotObeyedError, schedule_of
+from stepsize.trials.trial import ScheduleLike, Trial, schedule_of
 
 with needs("transformers"):
     from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainerState, TrainingArguments
@@ -43,7 +42,7 @@ def attach(trainer: Trainer, schedule: ScheduleLike, **options: Any) -> None:
     kind: Any = _TrialDriver if isinstance(schedule, Trial) else _Driver
     driver = kind(trainer, schedule, options)
     for earlier in [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, _Driver)]:
-        earlier.detach()
+        earlier.undo.close()
     driver.attach()
 
 
@@ -74,24 +73,17 @@ class _Driver(TrainerCallback):
 
     def __init__(self, trainer: Trainer, schedule: ScheduleLike, options: dict[str, Any]) -> None:
         self._trainer, self._schedule, self._options = trainer, schedule_of(schedule), options
-        self._replaced: dict[str, Any] = {}
+        self.undo = ExitStack()
 
     def attach(self) -> None:
-        self._replace(create_scheduler=self._create_scheduler)
+        override(self.undo, self._trainer, create_scheduler=self._create_scheduler)
         self._trainer.add_callback(self)
-
-    def detach(self) -> None:
-        vars(self._trainer).update(self._replaced)
-        self._trainer.remove_callback(self)
+        self.undo.callback(self._trainer.pop_callback, self)
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        # Trainer hides the warning of a jump when it loads, and save_only_model leaves it nothing to load.
+        # Load again: Trainer swallows the warning of a jump in rate, and under save_only_model it loads nothing.
         if state.global_step:
             self._scheduler.load_state_dict(self._scheduler.saved or {"last_epoch": state.global_step})
-
-    def _replace(self, **attributes: Any) -> None:
-        self._replaced |= {name: getattr(self._trainer, name) for name in attributes}
-        vars(self._trainer).update(attributes)
 
     def _create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         trainer: Any = self._trainer
@@ -126,7 +118,7 @@ class _Driver(TrainerCallback):
 
 
 class _TrialDriver(_Driver):
-    """Also makes the run a trial's. It changes a copy of the arguments, which the user may share."""
+    """Also makes the run a trial's."""
 
     def __init__(self, trainer: Trainer, trial: Trial, options: dict[str, Any]) -> None:
         super().__init__(trainer, trial, options)
@@ -134,43 +126,29 @@ class _TrialDriver(_Driver):
             check_fresh_start(
                 trial, trainer.state.global_step, "build a new Trainer in train(), or give it model_init="
             )
-        self._reporter, self._is_over = Reporter(trial), watch_end(trial)
-        self._silenced: list[TrainerCallback] = []
+        self._reporter = Reporter(trial)
 
     def attach(self) -> None:
         trainer, trial = self._trainer, self._reporter.trial
-        self._training_step = trainer.training_step
-        self._replace(args=copy.copy(trainer.args), training_step=self._step_and_note_loss)
-        trainer.args.max_steps = trial.steps
+        self._train, self._training_step = trainer.train, trainer.training_step
+        override(self.undo, trainer, train=self._train_as_trial, training_step=self._step_and_note_loss)
+        trial.cleanups.callback(self.undo.close)
         if trial.scratch:
             self._keep_apart(trial)
-        self._args, self._args_as_set = trainer.args, dict(vars(trainer.args))
         super().attach()
 
-    def detach(self) -> None:
-        # What the user has changed in the meantime is not the trial's to undo.
-        if self._trainer.args is self._args:
-            edits = {
-                name: value for name, value in vars(self._args).items() if value is not self._args_as_set.get(name)
-            }
-            vars(self._replaced["args"]).update(edits)
-        else:
-            del self._replaced["args"]
-        super().detach()
-        self._trainer.callback_handler.callbacks += self._silenced
-
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        if self._is_over():
-            raise TrialNotObeyedError(
-                "This trainer is still set up for the last trial of a search: "
-                "call ss.transformers.attach(trainer, result.schedule) before train()."
-            )
         check_fresh_start(self._reporter.trial, state.global_step, "pass no resume_from_checkpoint in a search")
         super().on_train_begin(args, state)
         self._reporter.restart(state.global_step)
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self._reporter.finish_update(partial(self._trainer.accelerator.reduce, reduction="mean"), summed=True)
+
+    def _train_as_trial(self, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as undo:
+            override(undo, self._trainer.args, max_steps=self._reporter.trial.steps)
+            return self._train(*args, **kwargs)
 
     def _step_and_note_loss(self, *args: Any, **kwargs: Any) -> Any:
         """Trainer's own logs are averages over many updates, with the NaNs left out."""
@@ -180,15 +158,14 @@ class _TrialDriver(_Driver):
 
     def _keep_apart(self, trial: Trial) -> None:
         args, handler = self._trainer.args, self._trainer.callback_handler
-        args.output_dir, args.seed = str(shared_folder(trial)), trial.seed
-        args.push_to_hub, args.report_to = False, []
+        folder = str(shared_folder(trial))
+        override(self.undo, args, output_dir=folder, seed=trial.seed, push_to_hub=False, report_to=[])
         if not args.load_best_model_at_end:
-            args.save_strategy = SaveStrategy.NO
-        self._silenced = list(filter(_outlives_or_stops_run, handler.callbacks))
-        handler.callbacks = [callback for callback in handler.callbacks if callback not in self._silenced]
+            override(self.undo, args, save_strategy=SaveStrategy.NO)
+        override(self.undo, handler, callbacks=[item for item in handler.callbacks if not _reports_or_stops(item)])
 
 
-def _outlives_or_stops_run(callback: TrainerCallback) -> bool:
+def _reports_or_stops(callback: TrainerCallback) -> bool:
     """Whether a callback stops a run early, or reports it to TensorBoard, W&B and the like."""
     reports = any(kind.__module__.startswith("transformers.integrations") for kind in type(callback).__mro__)
     return reports or isinstance(callback, EarlyStoppingCallback)

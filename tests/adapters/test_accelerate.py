@@ -166,15 +166,16 @@ def test_plateau_cuts(updates):
 def test_a_trial_sets_the_length_reports_and_saves_in_its_own_folder(updates, tmp_path):
     trial = experiment("linear(0.1).over(8)", tmp_path / "trial")
     project = ProjectConfiguration("mine", automatic_checkpoint_naming=True, total_limit=1)
-    job = Job(range(5), gradient_accumulation_steps=2, project_config=project).schedule(trial, epochs=100)
-    job.train()
-    job.accelerator.save_state()
+    with trial._watching():
+        job = Job(range(5), gradient_accumulation_steps=2, project_config=project).schedule(trial, epochs=100)
+        job.train()
+        job.accelerator.save_state()
+        with pytest.raises(TrialNotObeyedError, match="load_state"):
+            job.accelerator.load_state()
     assert updates.rates == close_to(linear(0.1, 8))
     assert trial.losses == [0.5, 2.5, 4, 0.5, 2.5, 4, 0.5, 2.5]
     assert list(trial.dir.rglob("scheduler.bin"))
     assert (files_in("."), project.project_dir, project.iteration) == ({}, "mine", 0)
-    with pytest.raises(TrialNotObeyedError, match="load_state"):
-        job.accelerator.load_state()
 
 
 def test_an_accelerator_that_served_a_trial_saves_for_the_user_again(tmp_path):

@@ -161,6 +161,15 @@ def test_a_saved_model_keeps_its_schedule_momentum_and_position():
 
 
 @pytest.mark.filterwarnings("error:Skipping variable loading")
+def test_a_model_saved_by_release_0_1_0_goes_on_at_the_right_rate():
+    """It has made 5 of the 10 updates of one_cycle(0.1), each of 2 batches whose gradient is 1."""
+    assert ss.keras.Schedule  # Registers the class.
+    model, steps = keras.saving.load_model(Path(__file__).with_name("saved-by-0.1.0.keras")), Steps()
+    model.fit(np.ones((10, 1)), np.full((10, 1), -100.0), batch_size=1, verbose=0, callbacks=[steps])
+    assert steps.taken[1::2] == near(momentum_steps(cycle_rates(0.1, 10), cycle_momenta(10))[5:])
+
+
+@pytest.mark.filterwarnings("error:Skipping variable loading")
 def test_checkpoints_of_fit_resume_to_the_steps_of_an_unbroken_run():
     def fresh():
         return compiled(optimizers.SGD(0.1, momentum=0.5))

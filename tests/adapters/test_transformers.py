@@ -194,8 +194,6 @@ def test_one_trainer_serves_trials_and_then_the_real_run(updates, tmp_path):
         assert Path(trainer.state.best_model_checkpoint).is_relative_to(trial.dir)
     assert (files_in("."), args.to_dict()) == (files, settings)
 
-    with pytest.raises(TrialNotObeyedError, match=r"attach\(trainer, result\.schedule\)"):
-        trainer.train()
     trainer.args.num_train_epochs = 8
     ss.transformers.attach(trainer, "linear(0.1)")
     trainer.train()

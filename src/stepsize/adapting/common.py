@@ -1,12 +1,13 @@
 """What all the framework adapters share: fitting a schedule to a run, and their duties to a trial."""
 
 import gc
-from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from stepsize.schedules import Schedule
 from stepsize.schedules.lengths import UnresolvedError
-from stepsize.trials.trial import ScheduleLike, Trial, TrialNotObeyedError, _running, watch_clock
+from stepsize.trials.trial import ScheduleLike, Trial, TrialNotObeyedError, running_trial, watch_clock
 
 
 def fitted(schedule: Schedule, remedy: str, **run: int | None) -> Schedule:
@@ -37,15 +38,19 @@ def second_scheduler(other: str, fix: str) -> ValueError:
     return ValueError(f"{other} also sets this optimizer's learning rate, and the two would fight over it: {fix}.")
 
 
-def watch_end(trial: Trial) -> Callable[[], bool]:
-    """Return a test of whether the search has moved on from a trial. One made by hand is never over."""
-    in_search = _running.get() is trial
-    return lambda: in_search and _running.get() is not trial
+def override(undo: ExitStack, owner: Any, **values: Any) -> None:
+    """Set attributes until `undo` closes."""
+    for name, value in values.items():
+        if callable(own := getattr(owner, name)) and name not in vars(owner):  # A method of its class.
+            undo.callback(delattr, owner, name)
+        else:
+            undo.callback(setattr, owner, name, own)
+        setattr(owner, name, value)
 
 
 def free_earlier_trials(source: ScheduleLike) -> None:
     """Frameworks keep their models in reference cycles, so those of a search would pile up on the device."""
-    if _running.get() is source:
+    if running_trial() is source:
         gc.collect()
 
 

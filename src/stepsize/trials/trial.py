@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, SupportsFloat, TypeAlias
@@ -39,6 +39,7 @@ class Trial:
         present_peak: The rate that the job has of its own, which the search takes as a guess. Adapters set it.
         losses: The losses reported so far.
         stopped: Whether `report` has ended the trial.
+        cleanups: An `ExitStack` that the search closes when the trial ends, however it ends.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class Trial:
         self.present_peak: float | None = None
         self.losses: list[float] = []
         self.stopped = False
+        self.cleanups = ExitStack()
         self._dir = None if dir is None else Path(dir)
         self._warmup = self._schedule.warmup_steps
         self._was_read = False
@@ -114,10 +116,9 @@ class Trial:
     @contextmanager
     def _watching(self) -> Iterator[None]:
         token = _running.set(self)
-        try:
+        with self.cleanups:
+            self.cleanups.callback(_running.reset, token)
             yield
-        finally:
-            _running.reset(token)
 
     def _check_obeyed(self, *, diverged: bool) -> None:
         """Raise unless the run followed the trial. One that diverged may have ended early."""
@@ -141,6 +142,9 @@ class Trial:
                 "updates (no early stopping, and start the data again when it runs out), and report every one."
             )
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"cleanups": ExitStack(), "_clocks": []}  # These belong to the process that runs it.
+
     def __repr__(self) -> str:
         return f"Trial({self._schedule!r}, seed={self.seed})"
 
@@ -152,6 +156,11 @@ ScheduleLike: TypeAlias = Schedule | str | Mapping[str, Any] | Trial
 def schedule_of(source: ScheduleLike) -> Schedule:
     """Return the schedule that `source` is, describes or holds."""
     return source.schedule if isinstance(source, Trial) else parse(source)
+
+
+def running_trial() -> Trial | None:
+    """Return the trial of a search that this code is running in, if any."""
+    return _running.get()
 
 
 def watch_clock(updates_seen: Callable[[], int]) -> None:
