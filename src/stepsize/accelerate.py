@@ -59,12 +59,14 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
             raise TypeError("This loader is not prepared: pass the one that accelerator.prepare() returned.")
         self._accelerator = accelerator
         self._loader: Any = loader
+        common.check_internals("accelerate", {"Accelerator._schedulers": hasattr(accelerator, "_schedulers")})
         self._check_unscheduled()
         self.schedule = self._fitted(schedule_of(schedule), epochs)
         # The scaler is needed because Accelerate misses the updates that a fused optimizer skips.
         self.scheduler = SoleScheduler(self.optimizers, self.schedule, accelerator.scaler, **options)
         self._reporter = Reporter(schedule) if isinstance(schedule, Trial) else None
-        accelerator.prepare_scheduler(self)
+        prepared = accelerator.prepare_scheduler(self)
+        common.check_internals("accelerate", {"_is_accelerate_prepared": prepared is self})
         if isinstance(schedule, Trial) and schedule.scratch:
             project, folder = accelerator.project_configuration, str(shared_folder(schedule))
             common.override(schedule.cleanups, project, project_dir=folder, logging_dir=folder, iteration=0)

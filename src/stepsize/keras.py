@@ -50,6 +50,7 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore
         )
         if self.schedule.peak is None:
             raise ValueError(f"{self.schedule} has no peak: give it peak=, or let ss.keras.fit take the optimizer's.")
+        internals.check()
         self.momentum = self.schedule.momentum
         self._usage = common.Usage(schedule, "compile the model with it inside train()")
         self._counter: Any = None
@@ -118,6 +119,7 @@ def _check_unscheduled(optimizer: Any, others: list[Any]) -> None:
         raise TypeError("fit() takes a compiled model and then a schedule: call model.compile(optimizer, ...) first.")
     if hasattr(optimizer, "optimizers"):
         raise TypeError("fit() drives one optimizer: give each of a MultiOptimizer's its own ss.keras.Schedule.")
+    internals.check()
     if not isinstance(rate := internals.rate_of(optimizer), keras.Variable | Schedule):
         raise common.second_scheduler(type(rate).__name__, "compile with a number as the learning rate")
     if rival := next((callback for callback in others if isinstance(callback, _RIVALS)), None):

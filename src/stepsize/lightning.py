@@ -110,6 +110,7 @@ class Callback(_Callback):
 
     def setup(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", stage: str) -> None:
         """Give a trial its length."""
+        _check_internals(trainer, self)
         if self._reporter and stage == "fit":
             if self._scratch:
                 self._keep_apart(trainer)
@@ -193,6 +194,18 @@ class Callback(_Callback):
             for callback in trainer.callbacks  # type: ignore[attr-defined]
             if callback not in stoppers
         ]
+
+
+def _check_internals(trainer: Any, callback: Callback) -> None:
+    fit_loop = vars(trainer.fit_loop)
+    holds = {
+        "Callback.log being set before setup()": callback.log is not None,
+        "Trainer.lr_scheduler_configs being a live list": trainer.lr_scheduler_configs is trainer.lr_scheduler_configs,
+        "Trainer._default_root_dir": hasattr(trainer, "_default_root_dir"),
+        "the limits in Trainer.fit_loop": {"max_epochs", "min_epochs", "epoch_loop"} <= fit_loop.keys()
+        and {"max_steps", "min_steps"} <= vars(fit_loop["epoch_loop"]).keys(),
+    }
+    common.check_internals("lightning", holds)
 
 
 def _saving_in(folder: Path, saver: Any, number: int) -> Any:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from stepsize.adapting.common import check_fresh_start, fitted, override, second_scheduler
+from stepsize.adapting.common import check_fresh_start, check_internals, fitted, override, second_scheduler
 from stepsize.extras import needs
 from stepsize.schedules import Schedule
 from stepsize.schedules.lengths import UnresolvedError
@@ -38,6 +38,7 @@ def attach(trainer: Trainer, schedule: ScheduleLike, **options: Any) -> None:
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"attach() takes a transformers Trainer and then a schedule, not {trainer!r:.80}.")
+    check_internals("transformers", {"Trainer._created_lr_scheduler": hasattr(trainer, "_created_lr_scheduler")})
     _check_unscheduled(trainer)
     kind: Any = _TrialDriver if isinstance(schedule, Trial) else _Driver
     driver = kind(trainer, schedule, options)

@@ -38,6 +38,15 @@ def second_scheduler(other: str, fix: str) -> ValueError:
     return ValueError(f"{other} also sets this optimizer's learning rate, and the two would fight over it: {fix}.")
 
 
+def check_internals(framework: str, holds: dict[str, Any]) -> None:
+    """Refuse a release of a framework in which something is untrue that an adapter needs and no public hook gives."""
+    if changed := [what for what, is_true in holds.items() if not is_true]:
+        raise RuntimeError(
+            f"stepsize relies on {' and '.join(changed)}, which this release of {framework} has changed: "
+            f"upgrade stepsize, or install an earlier {framework}."
+        )
+
+
 def override(undo: ExitStack, owner: Any, **values: Any) -> None:
     """Set attributes until `undo` closes."""
     for name, value in values.items():

@@ -1,4 +1,4 @@
-"""All that the Keras adapter needs of an optimizer and has no public way to get."""
+"""All that the Keras adapter needs of an optimizer and has no public way to get. `check` lists it."""
 
 import traceback
 import warnings
@@ -9,6 +9,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from stepsize.adapting.common import check_internals
 from stepsize.schedules import Schedule
 from stepsize.schedules.arrays import Array, Backend, backend_of
 
@@ -21,6 +22,21 @@ _OPS = Backend(
 )
 counter_of = attrgetter("_iterations")  # It counts micro-batches, where `iterations` counts updates.
 rate_of = attrgetter("_learning_rate")  # The variable or the schedule, where `learning_rate` is only its value.
+
+
+class _Probe(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore[misc]
+    def __call__(self, step: Any) -> Any:
+        return owner_of(step)
+
+
+def check() -> None:
+    """Try out on a spare optimizer what this module relies on."""
+    spare = keras.optimizers.SGD(probe := _Probe(), gradient_accumulation_steps=2)
+    holds = {
+        "Optimizer._learning_rate": vars(spare).get("_learning_rate") is probe,
+        "an optimizer calling its schedule with Optimizer._iterations": spare.learning_rate is spare,
+    }
+    check_internals("keras", holds)
 
 
 def owner_of(counter: Any) -> Any:
