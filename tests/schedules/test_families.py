@@ -224,3 +224,16 @@ def test_a_shape_of_ones_own_serves_decay_warmup_and_files():
 )
 def test_robbins_monro(text, verdict):
     assert ss.parse(text).robbins_monro is verdict
+
+
+@pytest.mark.parametrize("warmup", [0, 7, "3.3%"])
+@pytest.mark.parametrize("growth", [1, 1.5, 2])
+def test_a_number_of_cycles_fills_any_run(warmup, growth):
+    recipe = ss.restarts(1, cycles=4, period_mult=growth, warmup=warmup)
+    for total in range(30, 130):
+        ends = recipe.over(total).cycle_ends
+        assert (len(ends), ends[-1]) == (4, total)
+    assert ss.loads(ss.dumps(schedule := recipe.over(101))) == schedule
+    assert schedule.extend(400, at=101).cycle_ends[:4] == schedule.cycle_ends
+    with pytest.raises(ValueError, match="less than one update"):
+        recipe.replace(cycles=200).over(100)

@@ -1,6 +1,6 @@
-import pickle
-
 """Text, files and configs."""
+
+import pickle
 
 import pytest
 

@@ -160,6 +160,12 @@ class Schedule(ABC):
                 return rates[t - first]
             return self.ahead(t)[0]
         if isinstance(t, numbers.Real):
+            if 0 < abs(float(t)) < 1:
+                raise ValueError(
+                    f"t={t} looks like a share of the run, but a schedule takes a count of updates. For a progress "
+                    "that falls from 1 to 0, as stable-baselines3 gives, call .over(total_timesteps) on the schedule "
+                    "and pass learning_rate=lambda left: schedule(round((1 - left) * schedule.total))"
+                )
             if not 0 <= float(t) < math.inf:
                 raise ValueError(f"t={t} is not a count of updates: it must be 0 or more, and finite.")
             return self(int(float(t))) if t % 1 == 0 else float(self(np.array(t, float)))

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from typing import Annotated
 
-from stepsize.schedules.arguments import REQUIRED, Factor, Level, Positive, one_of
+from stepsize.schedules.arguments import MOST_ITEMS, REQUIRED, Count, Factor, Level, Positive, one_of
 from stepsize.schedules.arrays import Array, Backend
 from stepsize.schedules.base import Tail
 from stepsize.schedules.curves import Curve, Cycles, blend
@@ -21,24 +22,40 @@ class restarts(Family):
     """Warm restarts (SGDR): a cosine per cycle.
 
     Cycle i lasts period · period_mult^i, and its height above the floor is scaled by peak_mult^i.
+    In place of `period`, `cycles` fits that many into the run after its warm-up.
 
     Examples:
         >>> restarts(1, period=10, period_mult=2).over(70).cycle_ends
         [10, 30, 70]
+        >>> restarts(1, cycles=4, warmup=150).over(1500).cycle_ends
+        [488, 825, 1163, 1500]
     """
 
-    period: Period = REQUIRED
+    period: Period | None = None
     period_mult: Positive = 1.0
     peak_mult: Factor = 1.0
+    cycles: Count | None = None
 
     def _check(self) -> None:
         super()._check()
+        if (self.period is None) == (self.cycles is None):
+            raise ValueError("restarts() needs period=, the length of the first cycle, or else cycles=, their number.")
+        if (self.cycles or 0) > MOST_ITEMS:
+            raise ValueError(f"cycles={self.cycles:,} is over the limit of {MOST_ITEMS:,}: give period= instead.")
         if self.period_mult != 1 and self.period_mult < _SLOWEST_GROWTH:
             raise ValueError(f"period_mult={self.period_mult:g} must be 1, or {_SLOWEST_GROWTH} or more.")
 
     @cached_property
     def _cycles(self) -> Cycles:
-        start, period = self.span.exact("warmup", self.warmup), self.span.exact("period", self.period)
+        start = self.span.exact("warmup", self.warmup)
+        if self.period is not None:
+            period = self.span.exact("period", self.period)
+        else:  # Left as a fraction: a period rounded down would leave room for the start of one more cycle.
+            count, growth = self.cycles or 1, Fraction(repr(self.period_mult))
+            room = (self.span.planned or self.span.total("cycles=")) - start
+            period = room / (count if growth == 1 else (growth**count - 1) / (growth - 1))
+            if period < 1:
+                raise ValueError(f"cycles={count} leaves the first cycle less than one update: lower it.")
         return Cycles(start, period, self.total, self.period_mult)
 
     @property
