@@ -61,6 +61,19 @@ def stepping_one_cycle():
     report("step(), one-cycle with momentum", {name: seconds / STEPS * 1e6 for name, seconds in times.items()}, "µs")
 
 
+def checking_the_pace():
+    """A constant schedule may go unstepped, so only the optimizer is timed."""
+    alone, watched = optimizer(1), optimizer(1)
+    ss.torch.Scheduler(watched, ss.constant(0.1))
+    times = fastest(
+        {
+            "stepsize": lambda: [watched.step() for _ in range(STEPS)],
+            "no scheduler": lambda: [alone.step() for _ in range(STEPS)],
+        }
+    )
+    report("optimizer.step()", {name: seconds / STEPS * 1e6 for name, seconds in times.items()}, "µs")
+
+
 def a_million_steps():
     steps = np.arange(TOTAL)
     jax.jit(lambda x: x + 1)(steps)  # JAX's own start-up is not optax's cost.
@@ -125,6 +138,7 @@ if __name__ == "__main__":
     stepping(1)
     stepping(50)
     stepping_one_cycle()
+    checking_the_pace()
     a_million_steps()
     resuming()
     starting()

@@ -14,6 +14,7 @@ LOG = "log.txt"
 """The one file in a trial's folder that outlasts the trial, when there is a journal."""
 _SKIPPED_UPDATES = 32  # It also skips some updates while its loss scale settles.
 _running: ContextVar["Trial | None"] = ContextVar("trial", default=None)
+_preparations: list[Callable[["Trial"], None]] = []
 
 
 class TrialStopped(Exception):
@@ -118,6 +119,8 @@ class Trial:
         token = _running.set(self)
         with self.cleanups:
             self.cleanups.callback(_running.reset, token)
+            for prepare in _preparations:
+                prepare(self)
             yield
 
     def _check_obeyed(self, *, diverged: bool) -> None:
@@ -161,6 +164,20 @@ def schedule_of(source: ScheduleLike) -> Schedule:
 def running_trial() -> Trial | None:
     """Return the trial of a search that this code is running in, if any."""
     return _running.get()
+
+
+def before_each_trial(prepare: Callable[[Trial], None]) -> None:
+    """Call `prepare` as each trial of a search starts, and now if one is running. It may add to `trial.cleanups`."""
+    _preparations.append(prepare)
+    if trial := _running.get():
+        prepare(trial)
+
+
+def describe_job(trial: Trial | None, *, steps_per_epoch: int | None = None, peak: float | None = None) -> None:
+    """Tell a trial what is known of its job. What it knows already, it keeps."""
+    if trial:
+        trial.steps_per_epoch = trial.steps_per_epoch or steps_per_epoch or None
+        trial.present_peak = trial.present_peak or peak or None
 
 
 def watch_clock(updates_seen: Callable[[], int]) -> None:

@@ -1,17 +1,11 @@
 """Reading and writing the settings of an optimizer's parameter groups."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch.optim import Optimizer
 
-from stepsize.schedules import Schedule
-from stepsize.schedules.arguments import unknown
-from stepsize.trials.trial import ScheduleLike, schedule_of
-
 Group: TypeAlias = dict[str, Any]
-GroupSchedules: TypeAlias = ScheduleLike | Sequence[ScheduleLike] | Mapping[Any, ScheduleLike]
 
 
 def write(group: Group, key: str, value: float) -> None:
@@ -54,31 +48,3 @@ def record_bases(optimizer: Optimizer, key: str) -> None:
             if id(value) in tensors_seen:
                 group[key] = value.clone()
             tensors_seen.add(id(value))
-
-
-def read_schedules(given: GroupSchedules) -> Schedule | dict[int | str, Schedule]:
-    """Return one schedule for all groups, or schedules by group number or name."""
-    if isinstance(given, Mapping) and "family" not in map(str.lower, map(str, given)):
-        return {key: schedule_of(item) for key, item in given.items()}
-    if isinstance(given, Sequence) and not isinstance(given, str):
-        return dict(enumerate(map(schedule_of, given)))
-    return schedule_of(given)
-
-
-def share_out(
-    schedules: Schedule | dict[int | str, Schedule], groups: Sequence[Group], key: str
-) -> list[tuple[Schedule, float]]:
-    """Give each group a schedule with a peak, and the ratio that it keeps to that schedule."""
-    bases: list[float] = [group[f"initial_{key}"] for group in groups]
-    if isinstance(schedules, Schedule):
-        top = max(bases)
-        led = schedules.with_default_peak(top)
-        return [(led, base / top if top else 1.0) for base in bases]
-    names = [index if index in schedules else group.get("name", index) for index, group in enumerate(groups)]
-    if strange := [name for name in schedules if name not in names]:
-        raise unknown("parameter group", strange[0], map(str, names))
-    if missing := [name for name in names if name not in schedules]:
-        raise ValueError(
-            f"Parameter group {missing[0]!r} has no schedule: give one to each of the {len(names)} groups."
-        )
-    return [(schedules[name].with_default_peak(base), 1.0) for name, base in zip(names, bases, strict=True)]

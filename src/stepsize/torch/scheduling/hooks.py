@@ -5,7 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.amp import GradScaler
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
+
+from stepsize.torch.scheduling.pace import Pace
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:
@@ -16,31 +19,42 @@ def innermost(optimizer: Optimizer) -> Optimizer:
 
 
 class Attachment:
-    """The hooks on one optimizer. They hold the scheduler weakly, and the newest scheduler gets them."""
+    """The hooks on one optimizer. They hold the scheduler weakly, and the newest scheduler gets them.
+
+    Attributes:
+        pace: The check that the scheduler keeps up with the optimizer, if it has one.
+        unstepped: The scheduler until its first step, so that one which the user did not keep is noticed too.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.owner: Callable[[], Any] = lambda: None
         optimizer.register_load_state_dict_post_hook(lambda _: self._tell("_optimizer_loaded"))
+        optimizer.register_step_post_hook(self._count_step)
+        self.pace: Pace | None = None
+        self.unstepped: object = None
         self._optimizer = weakref.ref(optimizer)
         vars(optimizer)["add_param_group"] = self
         self._counts_updates = False
 
     @classmethod
-    def claim(cls, optimizer: Optimizer, scheduler: object) -> "Attachment":
-        """Make `scheduler` the one that drives `optimizer`."""
+    def of(cls, optimizer: Optimizer) -> "Attachment":
+        """Return an optimizer's hooks, adding them if it has none."""
         optimizer = innermost(optimizer)
-        attachment = present if isinstance(present := optimizer.add_param_group, cls) else cls(optimizer)
-        if attachment.owner() is not scheduler:
-            attachment._tell("_replaced")
-        attachment.owner = weakref.ref(scheduler)
-        return attachment
+        return present if isinstance(present := optimizer.add_param_group, cls) else cls(optimizer)
+
+    def claim(self, scheduler: object, pace: Pace | None) -> None:
+        """Make `scheduler` the one that drives the optimizer."""
+        if self.owner() is not scheduler:
+            self._tell("_replaced")
+        self.owner, self.pace, self.unstepped = weakref.ref(scheduler), pace, pace and scheduler
 
     def __call__(self, param_group: dict[str, Any]) -> None:
         """Stand in for `add_param_group`, which has no hook, so a new group's first update is on schedule."""
         optimizer: Any = self._optimizer()
+        has_own_rate = "lr" in param_group
         type(optimizer).add_param_group(optimizer, param_group)
         try:
-            self._tell("_bind")
+            self._tell("_group_added", optimizer.param_groups[-1], has_own_rate)
         except ValueError:  # The scheduler has no schedule for it.
             optimizer.param_groups.pop()
             self._tell("_bind")
@@ -51,6 +65,12 @@ class Attachment:
         if not self._counts_updates and (optimizer := self._optimizer()):
             optimizer.register_step_post_hook(lambda stepped, *_: self._tell("_optimizer_stepped", stepped))
             self._counts_updates = True
+
+    def _count_step(self, *_: object) -> None:
+        if not is_dynamo_compiling() and (pace := self.pace):  # Compiled code would be compiled anew for each count.
+            pace.steps += 1
+            if pace.steps >= pace.due:
+                pace.end_stretch()
 
     def _tell(self, event: str, *details: object) -> None:
         if (scheduler := self.owner()) is not None:

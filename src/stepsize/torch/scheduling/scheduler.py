@@ -12,19 +12,13 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from stepsize.schedules import Schedule
 from stepsize.schedules.families.retime import warn_of_jump
-from stepsize.torch.scheduling.groups import (
-    Group,
-    GroupSchedules,
-    has_momentum,
-    read_schedules,
-    record_bases,
-    share_out,
-    write,
-    write_momentum,
-)
+from stepsize.torch.scheduling import ratios
+from stepsize.torch.scheduling.groups import Group, has_momentum, record_bases, write, write_momentum
 from stepsize.torch.scheduling.hooks import Attachment, update_was_applied
+from stepsize.torch.scheduling.pace import Pace
 from stepsize.torch.scheduling.plateau import Plateau, PlateauState
-from stepsize.trials.trial import ScheduleLike, schedule_of, watch_clock
+from stepsize.torch.scheduling.ratios import GroupSchedules, read_schedules, share_out
+from stepsize.trials.trial import ScheduleLike, Trial, describe_job, running_trial, schedule_of, watch_clock
 
 FORMAT = 1
 
@@ -33,6 +27,7 @@ class Scheduler(LRScheduler):
     """Apply a schedule to one optimizer or several. Call `step()` after each `optimizer.step()`.
 
     The group with the highest base rate follows the schedule, and the others keep their ratio to it.
+    A group's `lr_scale` multiplies its rate.
     The state is the position, so optimizer and scheduler may be built and loaded in any order.
 
     Args:
@@ -44,6 +39,7 @@ class Scheduler(LRScheduler):
         momentum: A schedule for momentum (Adam's β₁). One-cycle brings its own.
         weight_decay: A schedule for weight decay. Groups keep their ratios here too, so none stays none.
         plateau: Cuts to make on top of the schedule; see `observe`.
+        check_pace: Whether to raise an error when the optimizer is stepped far more often than the scheduler.
 
     Attributes:
         last_epoch: The number of finished updates, under PyTorch's name for it.
@@ -71,6 +67,7 @@ class Scheduler(LRScheduler):
         momentum: ScheduleLike | None = None,
         weight_decay: GroupSchedules | None = None,
         plateau: Plateau | None = None,
+        check_pace: bool = True,
     ) -> None:
         # LRScheduler.__init__ would wrap optimizer.step and compute each rate from the last.
         self.optimizers: list[Any] = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
@@ -90,9 +87,11 @@ class Scheduler(LRScheduler):
         self._objection: str | None = None
         self._orphaned_rate: float | None = None
         self._resumed = False
+        self._checks_pace = check_pace and not running_trial()  # A search has a stricter check of its own.
         self._bind()
         self._attach()
-        watch_clock(lambda: self.last_epoch + self._skipped)
+        watch_clock(self._calls)
+        describe_job(schedule if isinstance(schedule, Trial) else running_trial(), peak=self._top)
 
     def step(self) -> None:  # type: ignore[override]
         """Count one finished update, and set the rates of the next."""
@@ -106,9 +105,13 @@ class Scheduler(LRScheduler):
             return
         self.last_epoch += 1
         rate, top = self._queue.pop(), self._top
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = group["initial_lr"] / top * rate
+        if self._is_scaled:
+            for group, (_, ratio) in zip(self._groups(), self._rates, strict=True):
+                group["lr"] = ratio * rate
+        else:
+            for optimizer in self.optimizers:
+                for group in optimizer.param_groups:
+                    group["lr"] = group["initial_lr"] / top * rate
         if self._momentum_queue:
             momentum = self._momentum_queue.pop()
             for optimizer in self.optimizers:
@@ -153,6 +156,8 @@ class Scheduler(LRScheduler):
             *(state_dict.get(f"plateau_{name}", default) for name, default in PlateauState._field_defaults.items())
         )
         self._resumed, self._orphaned_rate = True, None
+        for pace in self._paces():
+            pace.restart()
         self._apply()
         saved = state_dict.get("rate", max(map(float, state_dict.get("_last_lr", ())), default=None))
         if saved is not None and not math.isclose(saved, now := self._leading_rate(), rel_tol=1e-6):
@@ -171,8 +176,9 @@ class Scheduler(LRScheduler):
         return other if other.total else other.over(**lead.span.given())
 
     def _attach(self) -> None:
-        for optimizer in self.optimizers:
-            attachment = Attachment.claim(optimizer, self)
+        self._is_unstepped = True
+        for attachment in map(Attachment.of, self.optimizers):
+            attachment.claim(self, Pace(self, self._rates[0][0].total) if self._checks_pace else None)
             if self._scaler:
                 attachment.count_updates()
 
@@ -183,15 +189,19 @@ class Scheduler(LRScheduler):
             if self._weight_decay is not None:
                 record_bases(optimizer, "weight_decay")
         groups = self._groups()
-        self._rates = share_out(self.schedule, groups, "lr")
-        decays = [] if self._weight_decay is None else share_out(self._weight_decay, groups, "weight_decay")
+        bases = [ratios.scale_of(group, optimizer) for optimizer in self.optimizers for group in optimizer.param_groups]
+        self._rates, decays = share_out(self.schedule, groups, bases), []
+        if self._weight_decay is not None:
+            decays = share_out(self._weight_decay, groups, [(group["initial_weight_decay"], 1) for group in groups])
         fitted = {schedule: self._over_run(schedule) for schedule in {schedule for schedule, _ in decays}}
         self._decays = [(fitted[schedule], ratio) for schedule, ratio in decays]
         if self._momentum and not any(map(has_momentum, groups)):
             raise ValueError(f"{type(self.optimizer).__name__} has no momentum or betas to schedule: drop momentum=.")
         momenta = {schedule: self._momentum or schedule.momentum for schedule in {s for s, _ in self._rates}}
         self._momenta = [momenta[schedule] for schedule, _ in self._rates] if any(momenta.values()) else []
-        self._top = max(self.base_lrs)
+        self._top = ratios.top_of(groups, [base for base, _ in bases])
+        self._scaled_bases = [base * scale for base, scale in bases]
+        self._is_scaled = any(scale != 1 for _, scale in bases)
         self._is_plain = (
             isinstance(self.schedule, Schedule)
             and self._top > 0
@@ -202,7 +212,7 @@ class Scheduler(LRScheduler):
 
     def _leading_rate(self) -> float:
         t, multiplier = self.last_epoch, self._plateau_state.multiplier
-        return max(ratio * (schedule(t) * multiplier) for schedule, ratio in self._rates)
+        return ratios.top_of(self._groups(), [ratio * (schedule(t) * multiplier) for schedule, ratio in self._rates])
 
     def _apply(self) -> None:
         t, multiplier, groups = self.last_epoch, self._plateau_state.multiplier, self._groups()
@@ -218,6 +228,10 @@ class Scheduler(LRScheduler):
     def _step_in_full(self) -> None:
         if self._objection:
             raise RuntimeError(self._objection)
+        if self._is_unstepped:
+            self._is_unstepped = False
+            for attachment in map(Attachment.of, self.optimizers):
+                attachment.unstepped = None
         if self._orphaned_rate is not None:
             warnings.warn(
                 f"The optimizer was resumed at rate {self._orphaned_rate:.6g}, but the scheduler was not, and gave "
@@ -233,13 +247,43 @@ class Scheduler(LRScheduler):
             if momentum := next(iter(self._momenta), None):
                 self._momentum_queue = momentum.ahead(self.last_epoch)[:0:-1]
 
-    # Called by the optimizers' attachments
+    # Called by the optimizers' attachments, and their checks of the pace
+
+    def _calls(self) -> int:
+        return self.last_epoch + self._skipped
+
+    def _paces(self) -> list[Pace]:
+        return [attachment.pace for attachment in map(Attachment.of, self.optimizers) if attachment.pace]
+
+    def _holds_rate_back(self, updates: int) -> bool:
+        """Whether the rates are still this scheduler's, and would have moved had it counted `updates` more."""
+        t, multiplier = self.last_epoch, self._plateau_state.multiplier
+        if all(schedule.total and t >= schedule.total - 1 for schedule, _ in self._rates):
+            return False
+        pairs = zip(self.get_last_lr(), self._rates, strict=False)
+        is_ours = all(
+            math.isclose(lr, ratio * schedule(t) * multiplier, rel_tol=1e-6) for lr, (schedule, ratio) in pairs
+        )
+        return is_ours and any(schedule(t + updates) != schedule(t) for schedule, _ in self._rates)
 
     def _optimizer_loaded(self) -> None:
-        loaded = max(self.get_last_lr())
+        loaded, self._objection = ratios.top_of(self._groups(), self.get_last_lr()), None
         self._bind()
         if not self._resumed and self.last_epoch == 0 and not math.isclose(loaded, self._leading_rate(), rel_tol=1e-6):
             self._orphaned_rate = loaded
+
+    def _group_added(self, group: Group, has_own_rate: bool) -> None:
+        group[ratios.ADDED_LATE] = True
+        present = [float(other["lr"]) for other in self._groups() if other is not group]
+        if has_own_rate and group.get("initial_lr") != group["lr"]:
+            if base := ratios.base_of_late(group["lr"], list(zip(present, self._scaled_bases, strict=False))):
+                group["initial_lr"] = base
+            elif not group["lr"] and not any(present):  # Not raised here: loading a checkpoint may yet settle it.
+                self._objection = (
+                    "A group was added with lr=0 while the schedule was at 0, so its share of the rate is unknown: "
+                    "add it after the first update, or give it a base rate as 'initial_lr'."
+                )
+        self._bind()
 
     def _optimizer_stepped(self, optimizer: Optimizer) -> None:
         if self._scaler and update_was_applied(optimizer, self._scaler):
