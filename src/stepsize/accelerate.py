@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, SupportsFloat
 
-from stepsize.adapting import common
+from stepsize.adapting import common, outputs, shield  # noqa: F401  Importing `shield` raises it.
 from stepsize.extras import needs
 from stepsize.schedules import Schedule, arguments
 from stepsize.trials.trial import ScheduleLike, Trial, schedule_of
@@ -16,7 +16,7 @@ with needs("accelerate"):
     from accelerate.optimizer import AcceleratedOptimizer
     from accelerate.scheduler import AcceleratedScheduler
 
-    from stepsize.adapting.pytorch import Reporter, SoleScheduler, shared_folder
+    from stepsize.adapting.pytorch import Reporter, SoleScheduler
     from stepsize.torch.scheduling.hooks import innermost
 
 __all__ = ["Scheduler"]
@@ -68,8 +68,10 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
         prepared = accelerator.prepare_scheduler(self)
         common.check_internals("accelerate", {"_is_accelerate_prepared": prepared is self})
         if isinstance(schedule, Trial) and schedule.scratch:
-            project, folder = accelerator.project_configuration, str(shared_folder(schedule))
-            common.override(schedule.cleanups, project, project_dir=folder, logging_dir=folder, iteration=0)
+            outputs.divert_accelerator(schedule, accelerator, outputs.shared_folder(schedule))
+        if self._reporter:
+            batches = self._batches_per_epoch()
+            self._reporter.describe(self.scheduler, batches and math.ceil(batches / self.gradient_state.num_steps))
         common.free_earlier_trials(schedule)
 
     def step(self, loss: torch.Tensor | float | None = None) -> None:

@@ -4,12 +4,11 @@ import math
 from contextlib import ExitStack
 from typing import Any
 
-from stepsize import schedules
-from stepsize.adapting import common
+from stepsize.adapting import common, outputs, shield  # noqa: F401  Importing `shield` raises it.
 from stepsize.extras import needs
 from stepsize.schedules.data import to_data
 from stepsize.schedules.families.retime import warn_of_jump
-from stepsize.trials.trial import ScheduleLike, Trial, schedule_of
+from stepsize.trials.trial import ScheduleLike, Trial, describe_job, schedule_of
 
 with needs("keras"):
     try:
@@ -25,7 +24,6 @@ with needs("keras"):
 __all__ = ["Schedule", "fit"]
 
 _RIVALS = (callbacks.LearningRateScheduler, callbacks.ReduceLROnPlateau)
-_NOT_FOR_TRIALS = (callbacks.EarlyStopping, callbacks.BackupAndRestore, callbacks.CSVLogger, callbacks.TensorBoard)
 
 
 @keras.saving.register_keras_serializable(package="stepsize")
@@ -83,7 +81,7 @@ def fit(model: Any, schedule: ScheduleLike, x: Any = None, y: Any = None, **argu
     Checkpoints keep the optimizer as it was compiled: to resume, load one and pass `initial_epoch`.
 
     Given a `Trial`, the run lasts `trial.steps` updates whatever `epochs` is, and reports each one's
-    loss. In a search, callbacks that stop early or write outside `trial.dir` are left out.
+    loss. In a search, checkpoints and CSV logs go to `trial.dir`; trackers, backups and early stopping are off.
 
     Args:
         model: A compiled model.
@@ -110,7 +108,7 @@ def fit(model: Any, schedule: ScheduleLike, x: Any = None, y: Any = None, **argu
             others = _allowed_in(schedule, others)
             arguments.update(epochs=arguments.get("initial_epoch", 0) + reporter.batches, validation_freq=1)
             common.override(undo, model, steps_per_execution=1)
-        ours.append(_Driver(schedule_of(schedule), optimizer, undo))
+        ours.append(_Driver(schedule, optimizer, undo))
         return model.fit(x, y, callbacks=ours + others, **arguments)
 
 
@@ -129,20 +127,20 @@ def _check_unscheduled(optimizer: Any, others: list[Any]) -> None:
 def _allowed_in(trial: Trial, others: list[Any]) -> list[Any]:
     if not trial.scratch:
         return others
-    return [
-        callback
-        for callback in others
-        if not isinstance(callback, _NOT_FOR_TRIALS)
-        and (not isinstance(callback, callbacks.ModelCheckpoint) or common.lies_in(callback.filepath, trial.dir))
-    ]
+    allowed = outputs.divert_keras(trial, others, trial.dir)
+    for callback in allowed:
+        if isinstance(callback, callbacks.ModelCheckpoint):  # What it saved before is not the trial's to beat.
+            common.override(trial.cleanups, callback, best=None)
+    return [callback for callback in allowed if not isinstance(callback, callbacks.EarlyStopping)]
 
 
 class _Driver(callbacks.Callback):  # type: ignore[misc]
     """Puts the schedule in the optimizer once Keras has measured the data, and logs the rate."""
 
-    def __init__(self, schedule: schedules.Schedule, optimizer: Any, undo: ExitStack) -> None:
+    def __init__(self, source: ScheduleLike, optimizer: Any, undo: ExitStack) -> None:
         super().__init__()
-        self._schedule, self._optimizer, self._undo = schedule, optimizer, undo
+        self._schedule, self._optimizer, self._undo = schedule_of(source), optimizer, undo
+        self._trial = source if isinstance(source, Trial) else None
 
     def on_train_begin(self, logs: Any = None) -> None:
         optimizer, batches = self._optimizer, self.params["steps"]
@@ -155,6 +153,8 @@ class _Driver(callbacks.Callback):  # type: ignore[misc]
         )
         # float() alone would turn a float32 0.1 into 0.10000000149.
         base = before.schedule.peak if isinstance(before, Schedule) else float(str(before.numpy()))
+        own_peak = None if isinstance(before, Schedule) and before.schedule == self._schedule else base
+        describe_job(self._trial, steps_per_epoch=batches and math.ceil(batches / accumulation), peak=own_peak)
         self._rate = Schedule(schedule.with_default_peak(base or 0.0))
         if isinstance(before, Schedule):
             optimizer.learning_rate, self._rate._usage, t = self._rate, before._usage, self._updates()

@@ -1,22 +1,21 @@
 """A schedule, or a trial of a search, as a Lightning callback."""
 
-import copy
 import importlib
 import math
 import os
 import sys
 from collections.abc import Mapping
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stepsize.adapting import common
+from stepsize.adapting import common, shield  # noqa: F401  Importing `shield` raises it.
+from stepsize.adapting.outputs import divert_lightning, shared_folder
 from stepsize.extras import needs
 from stepsize.schedules import Schedule
 from stepsize.trials.trial import ScheduleLike, Trial, TrialNotObeyedError, schedule_of
 
 with needs("lightning"):
-    from stepsize.adapting.pytorch import Reporter, SoleScheduler, shared_folder
+    from stepsize.adapting.pytorch import Reporter, SoleScheduler
 
     if TYPE_CHECKING:
         import lightning.pytorch as pl
@@ -47,18 +46,6 @@ class _Scheduler(SoleScheduler):
         if (global_step := self._trainer.global_step) != self.global_step:
             self.global_step = global_step
             super().step()
-
-
-class _SilentLogger(pl.loggers.logger.DummyLogger):
-    """Takes the place of the user's loggers in a trial, so that code which logs still runs."""
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        self._folder = str(folder)
-
-    @property
-    def save_dir(self) -> str:
-        return self._folder
 
 
 class Callback(_Callback):
@@ -125,7 +112,10 @@ class Callback(_Callback):
             other = type(configs[0].scheduler).__name__
             raise common.second_scheduler(other, "return only optimizers from configure_optimizers()")
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        scheduler = _Scheduler(trainer.optimizers, _fitted_to(trainer, self._schedule), scaler, **self._options)
+        self._is_manual = not pl_module.automatic_optimization
+        # Under manual optimization a batch may hold any number of steps.
+        options: dict[str, Any] = {"check_pace": not self._is_manual, **self._options}
+        scheduler = _Scheduler(trainer.optimizers, _fitted_to(trainer, self._schedule), scaler, **options)
         scheduler.follow(trainer)
         # A checkpoint made without this callback still tells how many updates it holds.
         done = trainer.global_step // len(trainer.optimizers)
@@ -137,8 +127,9 @@ class Callback(_Callback):
                 self._reporter.trial, done, "build a new Trainer in train(), and pass no ckpt_path"
             )
             self._reporter.restart(done)
+            per_epoch = [] if self._is_manual else _updates_per_epoch(trainer)
+            self._reporter.describe(scheduler, per_epoch[-1] if per_epoch else None)
         self.scheduler, self._saved, self._global_step = scheduler, {}, trainer.global_step
-        self._is_manual = not pl_module.automatic_optimization
         configs.append(pl.utilities.types.LRSchedulerConfig(scheduler, interval="step"))
 
     def on_train_batch_end(
@@ -181,19 +172,13 @@ class Callback(_Callback):
         self._saved = state_dict
 
     def _keep_apart(self, trainer: "pl.Trainer") -> None:
-        """Keep a trial away from the user's files, and from the state of callbacks that outlive it."""
+        """Keep a trial away from the user's files and accounts, and from stopping early."""
         assert self._reporter
         if os.getpid() != self._process:
             raise RuntimeError(_CANNOT_SPAWN)
-        folder = shared_folder(self._reporter.trial)
-        trainer._default_root_dir = str(folder)  # type: ignore[attr-defined]
-        trainer.loggers = [_SilentLogger(folder)] if trainer.loggers else []
-        stoppers, savers = trainer.early_stopping_callbacks, trainer.checkpoint_callbacks
-        trainer.callbacks = [  # type: ignore[attr-defined]
-            _saving_in(folder, callback, savers.index(callback)) if callback in savers else callback
-            for callback in trainer.callbacks  # type: ignore[attr-defined]
-            if callback not in stoppers
-        ]
+        trial, stoppers = self._reporter.trial, trainer.early_stopping_callbacks
+        divert_lightning(trial, pl, trainer, shared_folder(trial))
+        trainer.callbacks = [item for item in trainer.callbacks if item not in stoppers]  # type: ignore[attr-defined]
 
 
 def _check_internals(trainer: Any, callback: Callback) -> None:
@@ -202,22 +187,15 @@ def _check_internals(trainer: Any, callback: Callback) -> None:
         "Callback.log being set before setup()": callback.log is not None,
         "Trainer.lr_scheduler_configs being a live list": trainer.lr_scheduler_configs is trainer.lr_scheduler_configs,
         "Trainer._default_root_dir": hasattr(trainer, "_default_root_dir"),
+        "ModelCheckpoint's record of its last file": all(
+            {"_last_checkpoint_saved", "_last_global_step_saved"} <= vars(saver).keys()
+            for saver in trainer.checkpoint_callbacks
+            if isinstance(saver, pl.callbacks.ModelCheckpoint)
+        ),
         "the limits in Trainer.fit_loop": {"max_epochs", "min_epochs", "epoch_loop"} <= fit_loop.keys()
         and {"max_steps", "min_steps"} <= vars(fit_loop["epoch_loop"]).keys(),
     }
     common.check_internals("lightning", holds)
-
-
-def _saving_in(folder: Path, saver: Any, number: int) -> Any:
-    """Return a checkpoint callback that writes below `folder`. The user's own may serve the real run later."""
-    if common.lies_in(getattr(saver, "dirpath", None), folder):
-        return saver
-    moved = copy.copy(saver)
-    moved.dirpath = str(folder / f"checkpoints-{number}")
-    if hasattr(moved, "best_k_models"):  # Or it would rotate away the files that the original had saved.
-        moved.best_k_models, moved.best_model_score, moved._last_global_step_saved = {}, None, 0
-        moved.best_model_path = moved.kth_best_model_path = moved.last_model_path = moved._last_checkpoint_saved = ""
-    return moved
 
 
 def _fitted_to(trainer: "pl.Trainer", schedule: Schedule) -> Schedule:
@@ -225,11 +203,10 @@ def _fitted_to(trainer: "pl.Trainer", schedule: Schedule) -> Schedule:
         return common.fitted(schedule, "", steps=_SMOKE_TEST_TOTAL, steps_per_epoch=1, samples_per_step=1)
     if not trainer.lightning_module.automatic_optimization:
         return common.fitted(schedule, "Under manual optimization, Lightning cannot tell which batches make an update.")
-    batches, epochs = trainer.num_training_batches, trainer.max_epochs or -1
+    per_epoch, epochs = _updates_per_epoch(trainer), trainer.max_epochs or -1
     accumulations = _accumulations(trainer)
     steady = accumulations[0] if len(set(accumulations)) == 1 else None
     limits = [trainer.max_steps] if trainer.max_steps > 0 else []
-    per_epoch = [math.ceil(batches / n) for n in accumulations] if math.isfinite(batches) else []
     if per_epoch and epochs > 0:
         limits.append(sum(per_epoch[:epochs]) + per_epoch[-1] * max(epochs - len(per_epoch), 0))
     batch_size = getattr(trainer.train_dataloader, "batch_size", None)
@@ -240,6 +217,11 @@ def _fitted_to(trainer: "pl.Trainer", schedule: Schedule) -> Schedule:
         steps_per_epoch=per_epoch[0] if per_epoch and steady else None,
         samples_per_step=batch_size * steady * trainer.world_size if batch_size and steady else None,
     )
+
+
+def _updates_per_epoch(trainer: "pl.Trainer") -> list[int]:
+    batches = trainer.num_training_batches
+    return [math.ceil(batches / n) for n in _accumulations(trainer)] if math.isfinite(batches) else []
 
 
 def _accumulations(trainer: "pl.Trainer") -> list[int]:

@@ -7,17 +7,20 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
+from stepsize.adapting import outputs, shield
 from stepsize.adapting.common import check_fresh_start, check_internals, fitted, override, second_scheduler
 from stepsize.extras import needs
 from stepsize.schedules import Schedule
 from stepsize.schedules.lengths import UnresolvedError
-from stepsize.trials.trial import ScheduleLike, Trial, schedule_of
+from stepsize.trials.trial import ScheduleLike, Trial, running_trial, schedule_of
 
 with needs("transformers"):
+    import torch
     from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainerState, TrainingArguments
-    from transformers.trainer_utils import SaveStrategy, has_length
+    from transformers.integrations.integration_utils import get_reporting_integration_callbacks
+    from transformers.trainer_utils import SaveStrategy, has_length, set_seed
 
-    from stepsize.adapting.pytorch import Reporter, SoleScheduler, shared_folder
+    from stepsize.adapting.pytorch import Reporter, SoleScheduler
 
 __all__ = ["attach"]
 
@@ -26,10 +29,10 @@ def attach(trainer: Trainer, schedule: ScheduleLike, **options: Any) -> None:
     """Make `trainer.train()` follow a schedule, in place of `lr_scheduler_type` and the warm-up arguments.
 
     The total and the epoch length come from the trainer, unless the schedule has its own. Attaching
-    again replaces the schedule, and undoes all that an earlier trial changed.
+    again replaces the schedule.
 
-    Given a `Trial`, the run lasts `trial.steps` updates and reports each one's loss. In a search it
-    takes `trial.seed` and writes to `trial.dir`; reporting, the Hub and early stopping are off.
+    Given a `Trial`, the run lasts `trial.steps` updates, takes `trial.seed` and reports each update's loss.
+    Until a search's trial ends, the arguments lead to `trial.dir`; reporting, the Hub and early stopping are off.
 
     Args:
         trainer: A `Trainer`, or an instance of a subclass.
@@ -44,7 +47,20 @@ def attach(trainer: Trainer, schedule: ScheduleLike, **options: Any) -> None:
     driver = kind(trainer, schedule, options)
     for earlier in [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, _Driver)]:
         earlier.undo.close()
+        if (trial := running_trial()) and earlier.source is not trial:
+            trial.cleanups.callback(earlier.attach)
+    if trainer in shield.built_in_a_trial and not running_trial():
+        _connect(trainer)
     driver.attach()
+
+
+def _connect(trainer: Trainer) -> None:
+    """Do for the real run what a trial kept the trainer's constructor from doing."""
+    shield.built_in_a_trial.discard(trainer)
+    for callback in get_reporting_integration_callbacks(trainer.args.report_to):
+        trainer.add_callback(callback)
+    if trainer.args.push_to_hub:
+        trainer.init_hf_repo()
 
 
 def _check_unscheduled(trainer: Trainer) -> None:
@@ -74,7 +90,7 @@ class _Driver(TrainerCallback):
 
     def __init__(self, trainer: Trainer, schedule: ScheduleLike, options: dict[str, Any]) -> None:
         self._trainer, self._schedule, self._options = trainer, schedule_of(schedule), options
-        self.undo = ExitStack()
+        self.source, self.undo = schedule, ExitStack()
 
     def attach(self) -> None:
         override(self.undo, self._trainer, create_scheduler=self._create_scheduler)
@@ -113,9 +129,7 @@ class _Driver(TrainerCallback):
         if not self._options:
             with suppress(UnresolvedError):  # Building a loader can be slow, so it waits until epochs are needed.
                 return fit()
-        loader = trainer.get_train_dataloader()
-        per_epoch = math.ceil(len(loader) / args.gradient_accumulation_steps) if has_length(loader) else None
-        return fit(steps_per_epoch=per_epoch)
+        return fit(steps_per_epoch=_updates_in(trainer.get_train_dataloader(), args))
 
 
 class _TrialDriver(_Driver):
@@ -138,17 +152,23 @@ class _TrialDriver(_Driver):
             self._keep_apart(trial)
         super().attach()
 
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **details: Any) -> None:
         check_fresh_start(self._reporter.trial, state.global_step, "pass no resume_from_checkpoint in a search")
         super().on_train_begin(args, state)
         self._reporter.restart(state.global_step)
+        self._reporter.describe(self._scheduler, _updates_in(details["train_dataloader"], args))
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self._reporter.finish_update(partial(self._trainer.accelerator.reduce, reduction="mean"), summed=True)
 
     def _train_as_trial(self, *args: Any, **kwargs: Any) -> Any:
+        trainer, trial = self._trainer, self._reporter.trial
+        # Trainer seeds when it is built, and again only for model_init. TRL's trainers add the process's number.
+        offset = torch.initial_seed() - trainer.args.seed
+        set_seed(trial.seed + (offset if 0 <= offset <= trainer.args.process_index else 0))
         with ExitStack() as undo:
-            override(undo, self._trainer.args, max_steps=self._reporter.trial.steps)
+            override(undo, trainer.args, max_steps=trial.steps, seed=trial.seed, data_seed=trial.seed)
+            override(undo, trainer.accelerator.dataloader_config, data_seed=trial.seed)
             return self._train(*args, **kwargs)
 
     def _step_and_note_loss(self, *args: Any, **kwargs: Any) -> Any:
@@ -159,14 +179,12 @@ class _TrialDriver(_Driver):
 
     def _keep_apart(self, trial: Trial) -> None:
         args, handler = self._trainer.args, self._trainer.callback_handler
-        folder = str(shared_folder(trial))
-        override(self.undo, args, output_dir=folder, seed=trial.seed, push_to_hub=False, report_to=[])
+        outputs.divert_trainer(trial, self._trainer, outputs.shared_folder(trial))
         if not args.load_best_model_at_end:
-            override(self.undo, args, save_strategy=SaveStrategy.NO)
-        override(self.undo, handler, callbacks=[item for item in handler.callbacks if not _reports_or_stops(item)])
+            override(trial.cleanups, args, save_strategy=SaveStrategy.NO)
+        kept = [callback for callback in handler.callbacks if not isinstance(callback, EarlyStoppingCallback)]
+        override(trial.cleanups, handler, callbacks=kept)
 
 
-def _reports_or_stops(callback: TrainerCallback) -> bool:
-    """Whether a callback stops a run early, or reports it to TensorBoard, W&B and the like."""
-    reports = any(kind.__module__.startswith("transformers.integrations") for kind in type(callback).__mro__)
-    return reports or isinstance(callback, EarlyStoppingCallback)
+def _updates_in(loader: Any, args: TrainingArguments) -> int | None:
+    return math.ceil(len(loader) / args.gradient_accumulation_steps) if has_length(loader) else None

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import math
 from pathlib import Path
@@ -191,3 +192,26 @@ def test_a_hopeless_trial_stops(updates, tmp_path):
     with pytest.raises(TrialStopped):
         Job().schedule(experiment("linear(0.1).over(50)", tmp_path / "trial", stop_after=3)).train()
     assert len(updates.rates) == 3
+
+
+@pytest.mark.parametrize("built_in_trial", [False, True])
+def test_trackers_are_off_in_a_trial_and_serve_the_real_run(tmp_path, built_in_trial):
+    def run(job, trial):
+        job.accelerator.init_trackers("project", {"before the scheduler": 1})
+        job.schedule(trial).train()
+        job.accelerator.log({"loss": 1.0}, step=0)
+        job.accelerator.save_state(job.accelerator.project_dir)
+        job.accelerator.end_training()
+
+    build = functools.partial(Job, log_with="tensorboard", project_dir="mine")
+    job = None if built_in_trial else build()
+    with (trial := experiment("linear(0.1).over(4)", tmp_path / "trial"))._watching():
+        run(job := job or build(), trial)
+    assert files_in(".") == {}
+    run(job, ss.Trial("linear(0.1).over(4)"))
+    assert list(Path("mine").rglob("events.out.*"))
+
+
+def test_a_trial_learns_the_epoch_and_the_present_peak():
+    Job(gradient_accumulation_steps=3).schedule(trial := ss.Trial("linear(0.1).over(2)"))
+    assert (trial.steps_per_epoch, trial.present_peak) == (4, 1e-3)

@@ -243,6 +243,24 @@ def test_a_trial_sets_the_length_reports_raw_losses_and_leaves_the_users_files_a
         train(model, trial)
 
 
+@pytest.mark.parametrize("through_fit", [True, False])
+def test_the_users_callbacks_lead_to_the_trials_folder_and_then_serve_the_real_run(tmp_path, through_fit):
+    saver = callbacks.ModelCheckpoint("mine.weights.h5", "loss", save_best_only=True, save_weights_only=True)
+    others = [saver, callbacks.CSVLogger("log.csv"), callbacks.BackupAndRestore("backup", delete_checkpoint=False)]
+    with (trial := experiment("linear(0.1).over(2)", tmp_path / "trial"))._watching():
+        model = compiled(None if through_fit else optimizers.SGD(ss.keras.Schedule(trial)))
+        train(model, trial if through_fit else None, batches=2, others=others)
+        model.load_weights(saver.filepath)
+    assert (files_in("."), saver.best) == ({}, None)
+    train(compiled(), "linear(0.1)", batches=2, others=others)
+    assert {path.name for path in Path().iterdir()} == {"mine.weights.h5", "log.csv", "backup"}
+
+
+def test_a_trial_learns_the_epoch_and_the_present_peak():
+    train(compiled(optimizers.SGD(0.1, gradient_accumulation_steps=2)), trial := ss.Trial("linear(0.3).over(1)"))
+    assert (trial.steps_per_epoch, trial.present_peak) == (5, 0.1)
+
+
 def test_a_hopeless_trial_stops_and_one_made_by_hand_is_the_real_run(tmp_path):
     with pytest.raises(TrialStopped):
         train(model := compiled(), experiment("linear(0.1).over(50)", tmp_path / "trial", stop_after=3))

@@ -8,6 +8,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch.callbacks import (
+    BaseFinetuning,
     EarlyStopping,
     GradientAccumulationScheduler,
     LearningRateMonitor,
@@ -16,6 +17,7 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.profilers import SimpleProfiler
 from torch.utils.data import DataLoader, IterableDataset
 
 import stepsize as ss
@@ -276,16 +278,56 @@ def test_a_trial_leaves_the_users_files_and_callbacks_alone(tmp_path):
     trainer_for("constant(0.001)", saver, max_epochs=1).fit(Module(), loader(3), loader(1))
     files, state = files_in("."), dict(saver.state_dict())
 
-    trial, loggers = experiment("linear(0.1).over(8)", tmp_path / "trial"), [TensorBoardLogger("."), CSVLogger(".")]
-    trainer = trainer_for(trial, saver, LearningRateMonitor(), logger=loggers, log_every_n_steps=1)
-    trainer.fit(module := Module(), loader(3), loader(1))
-    assert trainer.validate(dataloaders=loader(1), ckpt_path="best", verbose=False) == [{"weight": module.weight}]
-    assert Path(trainer.checkpoint_callback.best_model_path).is_relative_to(trial.dir)
+    earlier = TensorBoardLogger(".")
+    with (trial := experiment("linear(0.1).over(8)", tmp_path / "trial"))._watching():
+        (later := CSVLogger(".")).log_metrics({"before the trainer": 1})
+        later.save()
+        arguments = {"logger": [earlier, later], "profiler": SimpleProfiler(".", "profile"), "log_every_n_steps": 1}
+        trainer = trainer_for(trial, saver, LearningRateMonitor(), default_root_dir="root", **arguments)
+        earlier.log_hyperparams({"before fit": 1})
+        trainer.fit(module := Module(), loader(3), loader(1))
+        earlier.experiment.add_scalar("after fit", 1)
+        scores = trainer.validate(dataloaders=loader(1), ckpt_path=saver.best_model_path, verbose=False)
+        assert scores == [{"weight": module.weight}]
+        for path in (saver.best_model_path, earlier.log_dir, trainer.log_dir, trainer.default_root_dir):
+            assert Path(path).is_relative_to(trial.dir)
 
-    defaults = experiment("linear(0.1).over(4)", tmp_path / "other")
-    trainer_for(defaults, logger=True, enable_checkpointing=True).fit(Module(), loader(3))
+    with (defaults := experiment("linear(0.1).over(4)", tmp_path / "other")).cleanups:  # Outside any search.
+        trainer_for(defaults, logger=True, enable_checkpointing=True).fit(Module(), loader(3))
     assert list(defaults.dir.rglob("*.ckpt"))
     assert (files_in("."), saver.state_dict()) == (files, state)
+
+    trainer_for("linear(0.1)", max_epochs=1, logger=[earlier, later]).fit(Module(), loader(3), loader(1))
+    assert list(Path().rglob("events.out.*"))
+    assert list(Path().rglob("metrics.csv"))
+
+
+def test_a_trial_learns_the_epoch_and_the_present_peak():
+    trainer_for(trial := ss.Trial("linear(0.1).over(2)"), accumulate_grad_batches=3).fit(Module(), loader(10))
+    assert (trial.steps_per_epoch, trial.present_peak) == (4, 0.5)
+
+
+class Unfreeze(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.backbone)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 2:
+            self.unfreeze_and_add_param_group(module.backbone, optimizer)
+
+
+@pytest.mark.filterwarnings("error:The learning rate jumps")
+def test_an_unfrozen_backbone_gets_a_tenth_of_the_rate_also_after_a_resume(updates):
+    def fit(*callbacks, **resume):
+        module = Module(lambda parameters: torch.optim.Adam([next(parameters)]))
+        module.backbone = torch.nn.Linear(1, 1)
+        trainer_for("one_cycle(0.05)", Unfreeze(), *callbacks, max_epochs=5).fit(module, loader(4), **resume)
+
+    fit(ModelCheckpoint("saved", "{epoch}", save_top_k=-1))
+    fit(ckpt_path="saved/epoch=2.ckpt")
+    expected = cycle_rates(0.05, 20)
+    assert updates.rates == close_to(expected + expected[12:])
+    assert [10 * backbone["lr"] for _, backbone in updates.groups[8:]] == close_to(expected[8:] + expected[12:])
 
 
 def test_a_trial_made_by_hand_is_the_real_run_and_can_resume(updates):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from torch.utils.data import IterableDataset
-from transformers import EarlyStoppingCallback, Trainer, TrainingArguments
+from transformers import EarlyStoppingCallback, Seq2SeqTrainingArguments, Trainer, TrainingArguments
 
 import stepsize as ss
 from stepsize.trials.trial import TrialNotObeyedError, TrialStopped
@@ -212,3 +212,72 @@ def test_a_trial_refuses_to_go_on_from_other_training(updates, tmp_path):
         ss.transformers.attach(trainer, trial)
     with pytest.raises(TrialNotObeyedError, match="resume_from_checkpoint"):
         attached(trial).train("mine/checkpoint-4")
+
+
+@pytest.mark.parametrize("changes", [{}, {"data_seed": 7}])
+@pytest.mark.parametrize("scratch", [True, False])
+def test_a_trials_seed_sets_the_order_and_the_dropout(tmp_path, changes, scratch):
+    class Noting(Model):
+        def forward(self, labels):
+            order.append(labels.item())
+            masks.append(torch.nn.functional.dropout(torch.ones(16)).tolist())
+            return super().forward(labels)
+
+    runs, args = [], arguments(**changes)
+    for seed in (0, 1, 0):
+        runs.append((order := [], masks := []))
+        with (trial := ss.Trial("linear(0.1).over(10)", seed, tmp_path / "trial", scratch=scratch)).cleanups:
+            trainer = Trainer(Noting(), args, train_dataset=rows(10))
+            ss.transformers.attach(trainer, trial)
+            trainer.train()
+    assert runs[0] == runs[2]
+    assert runs[0][0] != runs[1][0]
+    assert runs[0][1] != runs[1][1]
+    assert (args.seed, args.data_seed, args.max_steps) == (42, changes.get("data_seed"), -1)
+
+
+def test_a_trial_learns_the_epoch_and_the_present_peak():
+    trial = ss.Trial("linear(0.1).over(2)")
+    attached(trial, learning_rate=3e-4, gradient_accumulation_steps=3).train()
+    assert (trial.steps_per_epoch, trial.present_peak) == (4, 3e-4)
+    attached(trial := ss.Trial("linear(0.1).over(2)"), Endless(), max_steps=9).train()
+    assert trial.steps_per_epoch is None
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_a_trainer_is_as_it_was_however_a_trial_ends(updates, error):
+    args = arguments(report_to="tensorboard", save_strategy="epoch")
+    trainer = Trainer(args=args, model_init=lambda: Model(), train_dataset=rows(4))
+    ss.transformers.attach(trainer, "linear(0.3)")
+    before = args.to_dict(), list(trainer.callback_handler.callbacks)
+
+    def train(trial):
+        for _ in range(2):
+            ss.transformers.attach(trainer, trial)
+            trainer.train()
+        raise error
+
+    with pytest.raises(error):
+        ss.range_test(train, steps=20)
+    assert (args.to_dict(), trainer.callback_handler.callbacks) == before
+    assert list(files_in(".")) == [Path("mine")]
+    updates.take_rates()
+    trainer.train()
+    assert updates.rates == close_to(linear(0.3, 4))
+
+
+def test_arguments_that_a_subclass_copies_into_a_config_lead_to_the_trial_too(tmp_path):
+    """TRL's trainers do this."""
+
+    class Converting(Trainer):
+        def __init__(self, model, args, **more):
+            super().__init__(model, Seq2SeqTrainingArguments(args.output_dir, use_cpu=True, disable_tqdm=True), **more)
+
+    args, unrelated = arguments(), arguments(output_dir="earlier stage")
+    with (trial := experiment("linear(0.1).over(2)", tmp_path / "trial"))._watching():
+        ss.transformers.attach(trainer := Converting(Model(), args, train_dataset=rows(2)), trial)
+        trainer.train()
+        trainer.save_model(args.output_dir)
+        assert unrelated.output_dir == "earlier stage"
+    assert (files_in("."), args.output_dir) == ({}, "mine")
+    assert (trial.dir / "model.safetensors").exists()

@@ -1,8 +1,10 @@
 """What all the framework adapters share: fitting a schedule to a run, and their duties to a trial."""
 
 import gc
+import inspect
+from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
+from functools import wraps
 from typing import Any
 
 from stepsize.schedules import Schedule
@@ -50,22 +52,33 @@ def check_internals(framework: str, holds: dict[str, Any]) -> None:
 def override(undo: ExitStack, owner: Any, **values: Any) -> None:
     """Set attributes until `undo` closes."""
     for name, value in values.items():
-        if callable(own := getattr(owner, name)) and name not in vars(owner):  # A method of its class.
+        if inspect.ismethod(own := getattr(owner, name)) and name not in vars(owner):  # A method of its class.
             undo.callback(delattr, owner, name)
         else:
             undo.callback(setattr, owner, name, own)
         setattr(owner, name, value)
 
 
+def intercept(trial: Trial, owner: Any, name: str, handler: Callable[..., Any]) -> None:
+    """Until a trial ends, send its calls of a function to `handler(original, ...)`. Other threads' calls pass."""
+    original, was_own = getattr(owner, name), name in vars(owner)
+
+    @wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return handler(original, *args, **kwargs) if running_trial() is trial else original(*args, **kwargs)
+
+    @trial.cleanups.callback
+    def restore() -> None:
+        if vars(owner).get(name) is wrapper:  # Or another thread's trial has wrapped it since.
+            setattr(owner, name, original) if was_own else delattr(owner, name)
+
+    setattr(owner, name, wrapper)
+
+
 def free_earlier_trials(source: ScheduleLike) -> None:
     """Frameworks keep their models in reference cycles, so those of a search would pile up on the device."""
     if running_trial() is source:
         gc.collect()
-
-
-def lies_in(path: str | Path | None, folder: Path) -> bool:
-    """Whether `path` is `folder` or lies below it."""
-    return path is not None and Path(path).resolve().is_relative_to(folder.resolve())
 
 
 def check_fresh_start(trial: Trial, updates_done: int, fix: str) -> None:

@@ -1,15 +1,13 @@
 """What the adapters for Lightning, transformers and Accelerate share."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from stepsize.adapting.common import second_scheduler
 from stepsize.torch.scheduling.scheduler import Scheduler
-from stepsize.trials.trial import Trial, TrialNotObeyedError, watch_clock
+from stepsize.trials.trial import Trial, describe_job, watch_clock
 
 
 class SoleScheduler(Scheduler):
@@ -48,6 +46,10 @@ class Reporter:
         self.restart(0)
         watch_clock(lambda: self.updates)
 
+    def describe(self, scheduler: Scheduler, steps_per_epoch: int | None) -> None:
+        """Tell the trial the job's own rate, and the updates in a pass over its data."""
+        describe_job(self.trial, steps_per_epoch=steps_per_epoch, peak=scheduler._top)
+
     def add(self, loss: torch.Tensor | float) -> None:
         """Take the loss of one micro-batch."""
         self._window.append(torch.as_tensor(loss).detach().float().mean())
@@ -74,18 +76,3 @@ class Reporter:
         self.updates, self._unreported = updates, 0
         self._window, self._latest = [], None
         self.trial.losses.clear()
-
-
-def shared_folder(trial: Trial) -> Path:
-    """Return the first process's folder for a trial, having checked that every process runs that trial."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return trial.dir
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, (str(trial.schedule), str(trial.dir)))
-    schedules, folders = zip(*everyone, strict=True)
-    if len(distinct := sorted(set(schedules))) > 1:
-        raise TrialNotObeyedError(
-            f"The processes of this run were given different trials, {distinct[0]} and {distinct[1]}. Each runs the "
-            "search itself, so give all the same seed, and return the same score from train() in each."
-        )
-    return Path(folders[0])
