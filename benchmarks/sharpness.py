@@ -1,9 +1,9 @@
-"""Time and error of `ss.torch.sharpness` beside PyHessian and curvlinops with ARPACK.
+"""Time and error of `ss.torch.sharpness` beside PyHessian.
 
     .venv-peers/bin/python -m benchmarks.sharpness [--yardstick FOLDER] [--batches N]
     .venv/bin/python -m benchmarks.sharpness --memory
 
-Each model is measured at three points of a run, in evaluation mode because PyHessian insists on it.
+Each model is measured 100 updates into a run, in evaluation mode because PyHessian insists on it.
 The truth is ARPACK in float64. The stopping rule was designed without any of `MODELS`.
 """
 
@@ -18,7 +18,6 @@ import warnings
 from functools import partial
 from itertools import islice
 
-import numpy as np
 import torch
 from scipy.sparse.linalg import LinearOperator, eigsh
 from torch import nn
@@ -29,7 +28,7 @@ from benchmarks import models
 from benchmarks.search import jobs
 
 TARGET_ERROR = 2e-3
-UPDATES = (0, 100, 400)
+UPDATES = (100,)
 SEEDS = 2
 MODELS = ("conv-sgd", "resnet-nesterov", "rnn-rmsprop", "vit-adamw", "digits-overfit-adamw", "long-layernorm-sgd")
 
@@ -48,22 +47,10 @@ def pyhessian(model, criterion, batches, seed, **options):
     return hessian(model, criterion, cuda=False, **given).eigenvalues(**options)[0][0]
 
 
-def curvlinops(model, criterion, batches, seed):
-    """With its checks off, and ARPACK asked for no more than the target."""
-    from curvlinops import HessianLinearOperator
-
-    loss = nn.MSELoss() if criterion is nn.functional.mse_loss else nn.CrossEntropyLoss()
-    operator = HessianLinearOperator(model, loss, list(model.parameters()), batches, check_deterministic=False)
-    start = np.random.default_rng(seed).standard_normal(operator.shape[0])
-    with torch.backends.mkldnn.flags(enabled=not any(isinstance(layer, nn.LSTM) for layer in model.modules())):
-        return eigsh(operator.to_scipy(), k=1, which="LA", tol=TARGET_ERROR, v0=start)[0].item()
-
-
 METHODS = {
     "stepsize": ours,
     "PyHessian": pyhessian,
     "PyHessian, tol=1e-4": partial(pyhessian, tol=1e-4),  # At its default it often misses the target.
-    "curvlinops": curvlinops,
 }
 
 
@@ -94,14 +81,12 @@ def compare(job, updates, batch_count):
     for round_ in range(2):
         for seed in range(SEEDS):
             for name, method in METHODS.items():
-                if name == "curvlinops" and seed:  # ARPACK's work hardly depends on the seed.
-                    continue
                 fresh = copy.deepcopy(model)  # The peers leave things behind in a model.
                 started = time.process_time()
                 value = method(fresh, job.criterion, batches, seed)
                 seconds[name][seed] = min(seconds[name][seed], time.process_time() - started)
                 errors[name] += [] if round_ else [abs(value / exact - 1)]
-    return {name: statistics.mean(filter(math.isfinite, each)) for name, each in seconds.items()}, errors
+    return {name: statistics.mean(each) for name, each in seconds.items()}, errors
 
 
 def speed(chosen, batch_count):
@@ -169,8 +154,9 @@ def main():
     if options.memory:
         return memory()
     torch.set_num_threads(1)
-    warnings.filterwarnings("ignore", module="torch|pyhessian|curvlinops")
-    known = jobs.yardstick(options.yardstick) if options.yardstick else jobs.DESIGN | jobs.HELD_OUT
+    warnings.filterwarnings("ignore", module="torch|pyhessian")
+    known = jobs.yardstick(options.yardstick) if options.yardstick else jobs.JOBS
+    known = {name: job for name, job in known.items() if job.criterion}
     names = options.only or (known if options.yardstick else MODELS)
     with sdpa_kernel(SDPBackend.MATH):  # Without this the peers fail on attention.
         return speed({name: known[name] for name in names}, options.batches)
