@@ -43,7 +43,8 @@ def construct(name: object, positional: Sequence[Any], named: Mapping[str, Any])
         inspect.signature(family).bind(*positional, **given)
     except TypeError as error:
         raise ValueError(f"{family.__name__}(): {error}. Its arguments are {', '.join(known)}.") from None
-    return family(*positional, **given)
+    schedule: Schedule = family(*positional, **given)
+    return schedule
 
 
 def resolve(schedule: Schedule, positional: Sequence[Any], named: Mapping[str, Any]) -> Schedule:
