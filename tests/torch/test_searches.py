@@ -121,13 +121,15 @@ def test_a_module_in_the_loss_and_an_epoch_in_progress_are_left_alone():
 
 def test_several_optimizers_and_a_loss_that_rejects_nan():
     def likelihood(model, batch):
-        return -torch.distributions.Categorical(logits=model(batch[0]).exp()).log_prob(batch[1]).mean()
+        return (
+            -torch.distributions.Categorical(logits=model(batch[0]).exp(), validate_args=True).log_prob(batch[1]).mean()
+        )
 
     model, _ = build()
     optimizers = [torch.optim.SGD(model[0].parameters(), 1), torch.optim.Adam(model[2].parameters(), 0.1)]
     result = ss.torch.tune(model, optimizers, likelihood, loader(), VALID, steps=200)
     assert max(result.trials, key=lambda trial: trial.peak).diverged
-    assert min(trial.score or math.inf for trial in result.trials) < 1
+    assert min(trial.score or math.inf for trial in result.trials) < 0.9 * likelihood(model, VALID[0])
 
 
 def test_a_loss_that_pops_keys_leaves_the_batches_whole():
@@ -249,4 +251,5 @@ def test_two_ranks_agree_when_one_diverges(tmp_path):
     assert all(trial["diverged"] for trial in first["tune"]["trials"] if trial["peak"] > 0.2)
     assert 0 < first["tune"]["peak"] < 0.1
     assert 0.1 <= first["range"]["divergence"] < 0.2
+    assert 0.1 <= first["raising"] < 0.2
     assert done.stderr.count("Trial 0:") == 1

@@ -23,12 +23,19 @@ def loss(model, batch):
     return nn.functional.mse_loss(model(batch[0]), batch[1]) * (math.nan if broken else 1)
 
 
+def raising_loss(model, batch):
+    if (value := loss(model, batch)).isnan():
+        raise RuntimeError("all elements of input should be between 0 and 1")
+    return value
+
+
 tuned = ss.torch.tune(
     model, optimizer, loss, batches, batches[: 3 - rank], epochs=20, accumulate=2, journal="j.jsonl", progress=True
 )
 results = {
     "tune": tuned.to_dict(),
     "range": ss.torch.range_test(model, optimizer, loss, batches).to_dict(),
+    "raising": ss.torch.range_test(model, optimizer, raising_loss, batches).divergence,
     "untouched": all(value.equal(before[name]) for name, value in model.state_dict().items()),
 }
 Path(f"rank{rank}.json").write_text(json.dumps(results).replace("NaN", "null"))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,8 @@ from stepsize.schedules import Schedule, parse, wsd
 from stepsize.torch.scheduling.scheduler import Scheduler
 from stepsize.torch.training.batches import RewindableStream
 from stepsize.torch.training.loop import Loop, Loss, Optimizers
-from stepsize.torch.training.restoring import SavedState
+from stepsize.torch.training.session import training
+from stepsize.trials import TrialStopped
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -83,22 +85,22 @@ def horizon_sweep(  # noqa: D417
     warmup = min(run.warmup_steps for run in runs)
     by_length = {run.total or 0: run.replace(warmup=warmup) for run in sorted(runs, key=lambda run: run.total or 0)}
 
-    scores, position, updates = {}, 0, 0
-    with loop.session(seed) as session:
+    scores, position, updates = dict.fromkeys(by_length, math.nan), 0, 0
+    with training(loop, seed) as session, suppress(TrialStopped):  # A trunk that blows up ends all the longer runs.
         batches = RewindableStream(train_batches)
         for length, run in by_length.items():
             scheduler = Scheduler(optimizer, run, start=position)
             for _ in range(position, run.cooldown_start):
+                updates += 1
                 session.update(batches, scheduler)
-            is_last = length == max(by_length)
-            trunk = None if is_last else (batches.mark(), SavedState(*loop.state, session.scaler))
-            for _ in range(run.cooldown_start, length):
-                session.update(batches, scheduler)
-            final = session.evaluate()
-            scores[length] = final if math.isfinite(final) else math.nan
-            updates, position = updates + length - position, run.cooldown_start
-            if trunk:
-                rewind, saved = trunk
-                rewind()
-                saved.restore()
+            position = run.cooldown_start
+            with ExitStack() as back_to_trunk, suppress(TrialStopped):
+                if length < max(by_length):
+                    back_to_trunk.enter_context(session.branch())
+                    back_to_trunk.callback(batches.mark())
+                for _ in range(position, length):
+                    updates += 1
+                    session.update(batches, scheduler)
+                if math.isfinite(final := session.evaluate()):
+                    scores[length] = final
     return HorizonResult(scores, dict(by_length), updates)

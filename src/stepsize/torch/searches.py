@@ -16,12 +16,14 @@ from stepsize import search
 from stepsize.schedules import Schedule
 from stepsize.search import RangeTestResult, TuneResult
 from stepsize.search.ranging import read_curve, sweep_schedule
-from stepsize.search.settings import DEFAULT_SHAPE, read_shapes
+from stepsize.search.settings import DEFAULT_RECIPE, read_recipes
 from stepsize.search.tuning import TuneOptions
 from stepsize.torch.scheduling.scheduler import Scheduler
 from stepsize.torch.training.batches import Stream
 from stepsize.torch.training.loop import Loop, Loss, Optimizers
+from stepsize.torch.training.optimizers import check_rate_sets_step
 from stepsize.torch.training.processes import Ranks
+from stepsize.torch.training.session import training
 from stepsize.trials import Trial, TrialStopped
 
 _PROBE_BATCHES = 4
@@ -30,7 +32,7 @@ _LEAST_FALL = 0.05  # Of the spread between batches.
 
 
 def _train(trial: Trial, job: Loop, metric: str | None) -> float:
-    with job.session(trial.seed) as session:
+    with training(job, trial.seed) as session:
         batches, scheduler = Stream(job.train_batches), Scheduler(job.optimizer, trial.schedule)
         for _ in range(trial.steps):
             trial.report(session.update(batches, scheduler))
@@ -85,9 +87,9 @@ def tune(
         raise ValueError("Give the length of the full run as either epochs= or steps=.")
     if epochs is not None and per_epoch is None:
         raise ValueError("The training batches have no length, so an epoch has none: pass steps=.")
-    total = DEFAULT_SHAPE.over(steps, epochs=epochs, steps_per_epoch=per_epoch).total or 0
+    total = DEFAULT_RECIPE.over(steps, epochs=epochs, steps_per_epoch=per_epoch).total or 0
     if (given := options.get("schedule")) is not None:
-        options["schedule"] = [_in_epochs(shape, total, per_epoch) for shape in read_shapes(given)]
+        options["schedule"] = [_in_epochs(shape, total, per_epoch) for shape in read_recipes(given)]
     if isinstance(options.get("executor"), ThreadPoolExecutor):
         raise ValueError("Threads would train one model at once: use workers=, or an executor of processes.")
     if ranks.ddp:
@@ -129,21 +131,26 @@ def range_test(
     are those of `stepsize.range_test` and of `stepsize.torch.tune`.
     """
     loop = Loop(model, optimizer, loss, batches, accumulate=accumulate, clip=clip, autocast=autocast)
+    for each in loop.optimizers:
+        check_rate_sets_step(each)
     trial = Trial(schedule := sweep_schedule(steps, start, end, mode), scratch=True)
     every = max(trial.steps // _PROBES, 1)
     rates, curve = [], []
-    with loop.session(seed) as session, suppress(TrialStopped):
+    with training(loop, seed) as session, suppress(TrialStopped):
         stream, scheduler = Stream(batches), Scheduler(optimizer, schedule)
         probes = [next(stream) for _ in range(_PROBE_BATCHES)]
         for t in range(trial.steps):
-            training_loss = session.update(stream, scheduler)
-            if (trial.steps - 1 - t) % every == 0:
-                session.seed(seed)  # The same dropout masks each time.
-                with torch.no_grad():
-                    total = sum(session.loss(probe).item() for probe in probes)
-                session.seed(seed + t + 1)
+            try:
+                training_loss = session.update(stream, scheduler)
+                if (trial.steps - 1 - t) % every == 0:
+                    session.seed(seed)  # The same dropout masks each time.
+                    curve.append(session.mean_loss(probes))
+                    rates.append(schedule(t))
+                    session.seed(seed + t + 1)
+            except TrialStopped:  # The loss raised an error in place of returning NaN.
+                curve.append(math.nan)
                 rates.append(schedule(t))
-                curve.append(session.ranks.mean(total, len(probes)))
+                break
             trial.report(training_loss)
     early = [value for value in trial.losses[: trial.steps // 10] if math.isfinite(value)]
     with warnings.catch_warnings(action=None if session.ranks.leads else "ignore"):

@@ -1,6 +1,5 @@
 """A loss on fixed batches, as a function of one flat vector of parameters."""
 
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import islice
@@ -11,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from stepsize.schedules import arguments
-from stepsize.torch.training.batches import loaders
 from stepsize.torch.training.loop import Loss, device_of, loss_on
 from stepsize.torch.training.restoring import SavedState, untouched
+from stepsize.torch.training.writes import eager
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -38,7 +37,9 @@ class Objective:
             raise ValueError("The model's parameters are sharded: measure a copy that is whole in one process.")
         self._model, self._loss, self._seed = model, loss, seed
         self._device = device_of(model)
-        self._buffers = SavedState([module._buffers for module in model.modules() if module._buffers])
+        self._buffers = SavedState(
+            *model.buffers(), *(module._buffers for module in model.modules() if module._buffers)
+        )
         self._sizes = [parameter.numel() * (1 + parameter.is_complex()) for parameter in self.parameters]
         is_double = any(parameter.dtype in (torch.float64, torch.complex128) for parameter in self.parameters)
         self._dtype = torch.float64 if is_double else torch.float32
@@ -110,22 +111,16 @@ def measuring(
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
-        _eager(),
-        untouched(model, loss, *loaders(batches)) as saved,
+        eager(),  # Compiled code has no second derivative.
+        untouched(model, loss, sources=[batches]) as saved,
     ):
         saved.seed(seed)
         if not (fixed := list(islice(batches, count))):
             raise ValueError("batches is empty: if it is an iterator that was used up, make a new one.")
         try:
-            yield Objective(model, loss, fixed, model.parameters() if parameters is None else parameters, seed)
+            with saved.writes.watching() if saved.writes.is_needed(for_strangers=False) else nullcontext():
+                yield Objective(model, loss, fixed, model.parameters() if parameters is None else parameters, seed)
         except Exception as error:
             if isinstance(batches, tuple | list) and all(isinstance(batch, Tensor) for batch in batches):
                 error.add_note("Each tensor in batches was taken for a batch. If they are one, write [(x, y)].")
             raise
-
-
-def _eager() -> Any:
-    """Compiled code has no second derivative, and would be compiled anew for the measurement."""
-    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
-        return torch.compiler.set_stance("force_eager")
-    return nullcontext()

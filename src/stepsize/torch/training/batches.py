@@ -1,7 +1,7 @@
 """A user's batches as an endless stream."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -10,11 +10,6 @@ from stepsize.torch.training.restoring import SavedState
 
 NO_BATCHES = "There are no training batches: check the data set's size, and drop_last."
 _NOTHING = object()
-
-
-def loaders(*sources: object) -> list[DataLoader[Any]]:
-    """Pick out the sources of batches that have random state of their own, for `untouched`."""
-    return [source for source in sources if isinstance(source, DataLoader)]
 
 
 def samples_in(batch: Any) -> int | None:
@@ -73,7 +68,7 @@ class RewindableStream(Stream):
         super().__init__(source)
         self._at_pass_start: SavedState | None = None
         self._kept: Iterator[tuple[Any, SavedState]] | None = None
-        can_reread = isinstance(source, list | tuple) or any(not item.persistent_workers for item in loaders(source))
+        can_reread = not source.persistent_workers if isinstance(source, DataLoader) else isinstance(source, Sequence)
         if not can_reread:  # What cannot be read twice is held in memory from a mark on.
             self._kept = ((batch, SavedState()) for batch in Stream(source))
 
@@ -85,7 +80,7 @@ class RewindableStream(Stream):
         return batch
 
     def _start_pass(self) -> None:
-        self._at_pass_start = SavedState(*loaders(self._source))
+        self._at_pass_start = SavedState(sources=[self._source])
         super()._start_pass()
 
     def mark(self) -> Callable[[], None]:

@@ -44,6 +44,10 @@ class Ranks:
         distributed.all_reduce(sums, group=self.ddp.process_group)
         return float(sums[0] / sums[1])
 
+    def any(self, here: bool) -> bool:
+        """Return whether something holds in any process."""
+        return self.mean(here) > 0
+
     def lead_or_follow(self, train: Train, search: Callable[[Train], T]) -> T:
         """Run `search` in the first process, and its trials in all.
 
