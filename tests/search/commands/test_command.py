@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import stepsize as ss
-from stepsize.search.commands.scores import read_metric
+from stepsize.trials.running import TrialCrashedError
 
 DAEMON = """
 import subprocess, sys, time
@@ -24,7 +24,9 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 def python(code, *arguments, **options):
-    return ss.Command([sys.executable, "-c", code, *arguments, "{peak}", "{steps}"], "loss", **options)
+    return ss.Command(
+        [sys.executable, "-c", code, *arguments, "{peak}", "{steps}"], "loss", writes_nothing=True, **options
+    )
 
 
 def trial(folder):
@@ -48,15 +50,83 @@ def test_arguments_are_filled_and_never_pass_through_a_shell(tmp_path):
 
 def test_a_script_in_another_language_is_tuned():
     program = 'BEGIN { print "val_loss", n ^ -0.3 + 0.002 * (log(lr / 0.02) / log(2)) ^ 2 }'
-    result = ss.tune(ss.Command(["awk", "-v", "lr={peak}", "-v", "n={steps}", program], "val_loss"), 2000)
+    result = ss.tune(
+        ss.Command(["awk", "-v", "lr={peak}", "-v", "n={steps}", program], "val_loss", writes_nothing=True), 2000
+    )
     assert 0.01 < result.peak < 0.04
 
 
-def test_a_non_zero_exit_is_retried_and_reported_with_its_log(tmp_path):
-    command = python("open('attempts', 'a').write('x'); print('loss=nan'); raise SystemExit('disk on fire')")
-    with pytest.raises(ss.TrialFailedError, match=r"(?s)3 attempts.*code 1.*disk on fire"):
-        ss.tune(command, 2000)
-    assert (tmp_path / "attempts").read_text() == "xxx"
+@pytest.mark.parametrize(
+    ("code", "kind", "message"),
+    [
+        ("print('loss=1'); raise SystemExit('disk on fire')", TrialCrashedError, "code 1.*disk on fire"),
+        ("print('best_loss=inf, loss=None'); raise SystemExit(3)", TrialCrashedError, "code 3"),
+        ("print('loss=nan'); print('loss=2'); raise SystemExit(255)", TrialCrashedError, "code 255"),
+        ("raise RuntimeError('CUDA out of memory.')", ss.TrialFailedError, "out of memory"),
+        ("import os; print('loss=nan'); os.kill(os.getpid(), 9)", ss.TrialFailedError, "signal 9"),
+    ],
+)
+def test_a_crash_is_told_from_a_failure_that_is_never_evidence(tmp_path, code, kind, message):
+    with pytest.raises(ss.TrialFailedError, match=f"(?s){message}") as caught:
+        python(code)(trial(tmp_path))
+    assert caught.type is kind
+
+
+@pytest.mark.parametrize(
+    ("code", "result_file"),
+    [
+        ("print('val_loss=nan')", None),
+        ("print('Loss is nan, stopping training')", "r.json"),
+        ("open('r.json', 'w').write('{\"loss\": NaN}')", "r.json"),
+    ],
+)
+def test_a_script_that_exits_at_nan_has_diverged(tmp_path, code, result_file):
+    assert math.isnan(python(f"{code}; raise SystemExit(1)", result_file=result_file)(trial(tmp_path)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells which process wrote a line.")
+def test_processes_must_agree_on_the_score(tmp_path):
+    def two(first, second):
+        text = f"(echo loss=9; echo loss={first}) & (echo loss=8; echo loss={second}); wait"
+        return ss.Command(["sh", "-c", text, "{schedule}", "{dir}"], "loss")(trial(tmp_path))
+
+    assert two(0.5, 0.5) == 0.5
+    with pytest.raises(ss.TrialNotObeyedError, match="several values") as caught:
+        two(0.5, 0.75)
+    assert all(f"{value} in: loss={value}" in str(caught.value) for value in (0.5, 0.75))
+
+
+def test_a_script_may_open_its_output_by_name(tmp_path):
+    assert ss.Command(["sh", "-c", "echo 2 > /dev/stdout", "{schedule}", "{dir}"])(trial(tmp_path)) == 2
+
+
+def test_a_secret_in_the_output_is_masked_after_the_score_is_read(tmp_path):
+    command = python("import sys; print(sys.argv); print('loss=0.1234')", "--password", "1234")
+    assert command(trial(tmp_path)) == 0.1234
+    assert "1234" not in (tmp_path / "trial" / "log.txt").read_text() + repr(command)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "entry"),
+    [
+        (["sh", "run.sh"], "run.sh"),
+        (["sh", "my run"], "my run"),
+        (["sh", "-c", "cd src && Rscript 'fit it.R' --lr={peak}"], "src/fit it.R"),
+        (["sh", "-c", "python -m pkg.train;true"], "src/pkg/train.py"),
+        ([sys.executable, "-m", "pkg"], "pkg/__main__.py"),
+    ],
+)
+def test_a_command_is_identified_by_its_entry_files_alone(tmp_path, arguments, entry):
+    script, data = tmp_path / entry, tmp_path / "data.csv"
+    script.parent.mkdir(parents=True, exist_ok=True)
+    script.write_text("#!/bin/sh\nx = 1")
+    data.write_text("1")
+    command = ss.Command([*arguments, "data.csv", "{schedule}", "{dir}", "x" * 5000])
+    before = command.identity()
+    data.write_text("2")
+    assert command.identity() == before
+    script.write_text("#!/bin/sh\nx = 2")
+    assert command.identity() != before
 
 
 def test_a_result_file_must_be_fresh(tmp_path):
@@ -79,6 +149,8 @@ def test_no_child_outlives_a_killed_search(tmp_path, workers):
         "tune",
         "--steps",
         "2000",
+        "--writes-nothing",
+        "--unwatched=.",
         "--workers",
         workers,
         "--",
@@ -109,40 +181,11 @@ def test_no_child_outlives_a_killed_search(tmp_path, workers):
         (["true", "{peek}", "{steps}"], "did you mean 'peak'"),
         (["true", "{steps}"], "same rate"),
         (["true", "{peak}"], "full length"),
+        (["true", "{peak}", "{steps}"], "writes_nothing=True"),
+        (["true", "{schedule}", "{dir}", "--push_to_hub"], "would upload"),
         (["no-such-program", "{schedule}"], "Cannot find"),
     ],
 )
 def test_a_command_that_cannot_be_tuned_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         ss.Command(arguments)
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("log.txt", "val_loss=9\nval_loss: 0.25\ntrain/val_loss=7 best_val_loss 8 val_loss_ema=6\n"),
-        ("log.txt", "10%| val_loss=1\r100%| \x1b[32mVal_Loss\x1b[0m = 2.5e-1, lr=1\r\n"),
-        ("log.txt", "{'val_loss': '0.25', 'epoch': 3}"),
-        ("log.txt", "│   val_loss   │   0.25   │"),
-        ("log.txt", "val_loss: 0.25 (best val_loss: 0.2)"),
-        ("log.txt", "train loss 3 | val loss 0.25 | lr 0.1"),
-        ("log.txt", "val_loss tensor(0.2500)"),
-        ("r.json", '\ufeff{\n "val_loss":\t0.25,"step":5}'),
-        ("r.csv", "My run\n\nepoch,Val_Loss\n1,0.5\n2,0.25\n3,\n\n"),
-        ("r.csv", 'epoch;"val_loss"\r\n1;0,25\r\n'),
-    ],
-)
-def test_the_last_value_of_the_metric_is_read(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content.encode())
-    assert read_metric(tmp_path / name, "val_loss") == 0.25
-
-
-def test_unclear_output_is_explained(tmp_path):
-    log = tmp_path / "log.txt"
-    log.write_text('val_loss=1\n{"val_loss": null}\n0.5\n')
-    assert math.isnan(read_metric(log, "val_loss"))
-    assert read_metric(log, None) == 0.5
-    for content, message in [("valid_loss 1", "did you mean 'valid_loss'"), ("val_loss 0,25", "ambiguous")]:
-        log.write_text(content)
-        with pytest.raises(ValueError, match=message):
-            read_metric(log, "val_loss")

@@ -31,6 +31,8 @@ def read_delimited(text: str, named: Collection[str], *, finished: bool) -> Tabl
     if not finished and _ends_half_written(body, separator, len(header)):
         body = body[: body.rfind("\n") + 1]
         table.notes.append("The last line is half-written, and was skipped.")
+    if finished:
+        table.length = len(body.rstrip().splitlines())
 
     # A run that resumes may write its header again. Blanking it keeps the columns numeric, and so quick to read.
     parts = body.split(lines[start] + "\n")
@@ -42,6 +44,8 @@ def read_delimited(text: str, named: Collection[str], *, finished: bool) -> Tabl
         seen[name] += 1
         if name and len(cells := frame[position].dropna()):
             table.columns[name if seen[name] == 1 else f"{name} ({seen[name]})"] = cells
+        elif name:
+            table.empty.append(name)
     return table
 
 

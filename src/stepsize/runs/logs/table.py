@@ -29,6 +29,10 @@ class Table:
     reopened: list[int] = field(default_factory=list)
     """The rows at which the log was opened again."""
     notes: list[str] = field(default_factory=list)
+    empty: list[str] = field(default_factory=list)
+    """The columns that have a name and no value."""
+    length: int = 0
+    """The rows of a finished CSV, with those whose cells are all empty."""
 
     def listing(self) -> str:
         """List the columns, for a message."""

@@ -1,67 +1,243 @@
-"""Finding a score in a program's output or result file."""
+"""Finding the score in a program's output. Where several numbers could be it, none is chosen."""
 
 import math
 import re
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+import shlex
+from collections import Counter, deque
+from dataclasses import dataclass
 
 from stepsize.schedules.arguments import unknown
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|(?:nan|inf|infinity|null|none|na)\b)"
+_DIGITS = r"(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
+_NUMBER = rf"[-+]?(?:{_DIGITS}|(?:nan|inf|infinity|null|none|na)\b)"
 # After a name: a quote, a separator or table rule, perhaps a wrapper such as `tensor(`, then the number.
-_VALUE = rf"""["']?[\s:=|│]+(?:[\w.]+\(\[?)?["']?(?P<value>{_NUMBER})(?P<comma>,\d+)?"""
-_NAMED = re.compile(rf"(?<![\w/.-])(?P<name>[a-z][\w/.-]{{0,60}}){_VALUE}", re.IGNORECASE)
-_RECORD = re.compile(r"\b(best|min|max|lowest|highest) $", re.IGNORECASE)  # A running best hides how a run ended.
-_LONGEST_LINE = 1_000_000
+_VALUE = rf"""["']?(?: is)?[\s:=|│]+(?:[\w.]+\(\[?)?["']?(?P<value>{_NUMBER})"""
+_NAMED = re.compile(rf"(?<![\w/.-])(?P<name>[a-z][\w/.@-]{{0,60}}){_VALUE}", re.I)
+_LOSS = re.compile(rf"(?<![a-z])loss{_VALUE}", re.I)
+_CLOCK = re.compile(r"""(?<![\w-])(?:global_)?(step|iter|epoch)(?:ation)?["']?[\s:=\[(]*["']?(\d+\.?\d*)""", re.I)
+
+# What stands before a value tells which quantity it is.
+_CONTEXT = 300
+_RANK = re.compile(r"(?<![a-z])(?:rank|process|worker|(?<=\[)gpu|(?<=\[)default)[\s:=#]*\d+\b(?![.%])", re.I)
+_SPLIT = re.compile(r"(?<![\w/])(train|val|eval|dev|test)(?:id|idation|uation|ing)?(?![\w/]| (?:fin|done|comp))", re.I)
+_NAMES_SPLIT = re.compile(r"(?<![a-z])(train|val|eval|dev|test)", re.I)
+_WORD_BEFORE = re.compile(r"(?<![\w=:.])([a-z][\w@-]*) $", re.I)
+_OTHER_WEIGHTS = re.compile(r"\b(ema|swa|teacher|student)\b", re.I)
+_FILLER = re.compile(
+    r"final|last|current|initial|starting|untrained|baseline|done|finished|completed?|end|epoch|step|info|debug"
+    r"|the|a|with|and|is|of|got|new|best|results?|train\w*|val\w*|eval\w*|dev|test\w*",
+    re.I,
+)
+_BEST_SO_FAR = re.compile(
+    r"(?<!new )\bbest(?:(?: [a-z-]+){0,3}[ :(]+$| (?:epoch|step|iter|model|checkpoint|result))"
+    r"|\b(?:min|max|minimum|maximum|lowest|highest)(?: (?:val|eval|dev|test|train)\w*)? $",
+    re.I,
+)
+# What follows a value can be a rival to it: `50.0 (76.1)` and `0.3/0.4`.
+_RIVAL = re.compile(rf"%? ?(?:\( *(?=[\d.e-]+ *\))|/ ?)(?P<value>{_DIGITS})", re.I)
+_FRACTION = re.compile(r"(\d{1,18}) ?/ ?([1-9]\d{0,18}) ?\( *(\d+\.?\d*) ?%\)")
+
+_STALE_SHARE = 0.05
+_STALE_STEPS = 3  # An interval such as {steps/4} is rounded down.
+_LINES_FOR_HINTS = 200
 
 
-def _lines(path: Path) -> Iterator[str]:
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        while line := file.readline(_LONGEST_LINE):
-            yield _COLOUR.sub("", line) if "\x1b" in line else line
+class ScoreError(ValueError):
+    """The output has no score that can be trusted."""
 
 
-def _last_named(lines: Iterable[str], metric: str) -> str | None:
-    words = re.split(r"[_\s]+", metric.strip().lower())
-    pattern = re.compile(rf"(?<![\w/.-]){'[_ ]'.join(map(re.escape, words))}{_VALUE}", re.IGNORECASE)
-    wanted, last, record = words[0], None, None
-    for line in lines:
-        for match in pattern.finditer(line) if wanted in line.lower() else ():
-            if _RECORD.search(line, max(match.start() - 10, 0), match.start()):
-                record = match
-            else:
-                last = match
-    last = last or record
-    if last and last["comma"] and last["value"].lstrip("+-").isdigit():
-        raise ValueError(f"{last[0]!r} is ambiguous: print the score with a decimal point and no thousands separator.")
-    return last and last["value"]
+@dataclass(frozen=True)
+class _Candidate:
+    line: str
+    start: int
+    end: int
+
+    @property
+    def text(self) -> str:
+        return self.line[self.start : self.end].strip()
+
+    @property
+    def before(self) -> str:
+        return self.line[max(self.start - _CONTEXT, 0) : self.start]
+
+    def share(self) -> float | None:
+        """Read `9900/10000 (99%)` as 0.99, which has more digits than the percentage."""
+        if found := _FRACTION.match(self.line, self.start):
+            share = int(found[1]) / int(found[2])
+            return share if abs(100 * share - float(found[3])) <= 1 else None
+        return None
+
+    def rival(self) -> "_Candidate | None":
+        found = _RIVAL.match(self.line, self.end) if self.share() is None else None
+        return _Candidate(self.line, *found.span("value")) if found else None
+
+    def __str__(self) -> str:
+        """The value, its line, and a pattern that would choose it."""
+        pieces = re.split(rf"((?i:{_RANK.pattern})|\s+|(?<![\w@.-])[-+]?{_DIGITS})", self.before[-80:])
+        general = (
+            r"\s+" if piece.isspace() else r"\S+" if re.fullmatch(_NUMBER, piece) else re.escape(piece)
+            for piece in pieces
+        )
+        pattern = "^" * (self.start <= 80) + "".join(general) + r"([-+.\w]+)"
+        line = self.line[max(self.start - 120, 0) : self.end + 60].strip()
+        return f"  {self.text} in: {line}\n    pattern: {shlex.quote(pattern)}"
 
 
-def _last_in_column(path: Path, metric: str) -> str | None:
-    from stepsize.runs.logs.columns import words
-    from stepsize.runs.logs.files import read_tables
+class ScoreReader:
+    """Takes output a line at a time, and keeps the last value of each quantity that goes by the metric's name.
 
-    tables = read_tables(path, [metric], finished=True).values()
-    found = [table.numbers(name) for table in tables for name in table.columns if words(name) == words(metric)]
-    return str(found[-1].iloc[-1]) if found else None
+    Args:
+        metric: The score's name. Without it or a pattern, the score is the last line.
+        pattern: A regular expression whose one group is the score. Its last match counts.
+    """
+
+    def __init__(self, metric: str | None, pattern: str | None = None) -> None:
+        self._metric, self._pattern = metric, None if pattern is None else _compile(pattern)
+        words = re.split(r"[_\s]+", (metric or "").strip().lower())
+        self._first_word = words[0]
+        self._named = re.compile(rf"(?<![\w/.-]){'[_ ]'.join(map(re.escape, words))}{_VALUE}", re.I)
+        self._latest: dict[object, _Candidate] = {}
+        self._best_so_far: dict[object, _Candidate] = {}
+        self._same_moment: list[_Candidate] = []
+        self._recent: deque[str] = deque(maxlen=_LINES_FOR_HINTS)
+        self._clock: dict[str, float] = {}
+        self._clock_at_score: dict[str, float] = {}
+        self._trained_to: dict[str, float] = {}
+        self._later_lines: Counter[str] = Counter()
+        self._loss_is_lost = self._lost_since_score = False
+
+    def take(self, line: str, process: int = 0) -> None:
+        """Read the next line, which `process` wrote."""
+        line = _COLOUR.sub("", line).rstrip()
+        if not line:
+            return
+        self._recent.append(line[-2000:])
+        clock = {"epoch" if unit.lower() == "epoch" else "step": float(at) for unit, at in _CLOCK.findall(line)}
+        self._clock |= clock
+        losses = [loss for loss in _LOSS.finditer(line) if "best" not in line[: loss.start()][-20:].lower()]
+        if losses:
+            self._loss_is_lost = self._lost_since_score = _is_non_finite(losses[-1]["value"])
+        if self._take_scores(line, process):
+            self._clock_at_score, self._trained_to, self._lost_since_score = dict(self._clock), {}, False
+            self._later_lines = Counter(clock.keys())
+        elif losses and {split.lower() for split in _SPLIT.findall(line)} <= {"train"}:
+            self._trained_to |= clock
+            self._later_lines.update(clock.keys())
+
+    def _take_scores(self, line: str, process: int) -> bool:
+        """Keep a line's candidates. Return whether it gave the score as of now."""
+        if self._pattern:
+            matches = [match for match in self._pattern.finditer(line) if match[1] is not None]
+            if matches:
+                self._latest[None] = _Candidate(line, *matches[-1].span(1))
+            return bool(matches)
+        if self._metric is None:
+            is_number = re.fullmatch(rf"\s*{_NUMBER}", line, re.I) is not None
+            self._latest = self._latest | {process: _Candidate(line, 0, len(line))} if is_number else {}
+            return is_number
+        found = False
+        for match in self._named.finditer(line) if self._first_word in line.lower() else ():
+            before = line[max(match.start() - _CONTEXT, 0) : match.start()]
+            candidate, key = _Candidate(line, *match.span("value")), (process, *self._quantity(before))
+            if _BEST_SO_FAR.search(before):  # It hides how the run ended, so it counts only if there is no other.
+                self._best_so_far[key] = candidate
+                found |= not self._latest
+                continue
+            # Processes whose output a launcher passes on show only as lines that repeat the same step.
+            earlier = self._latest.get(key)
+            repeats = earlier and earlier.before == candidate.before and _CLOCK.search(before) and "%" not in before
+            self._same_moment = [*self._same_moment[-8:], earlier] if earlier and repeats else []
+            self._latest[key], found = candidate, True
+        return found
+
+    def _quantity(self, before: str) -> list[str]:
+        """Return the words that set a value apart from others of the same name, such as `train` and `rank 1`."""
+        marks = _RANK.findall(before)[:1] + _OTHER_WEIGHTS.findall(before)[-1:]
+        if not _NAMES_SPLIT.search(self._metric or ""):
+            marks += _SPLIT.findall(before)[-1:]
+            marks += [word for word in _WORD_BEFORE.findall(before) if not _FILLER.fullmatch(word)]
+        return [mark.lower() for mark in marks]
+
+    @property
+    def shows_divergence(self) -> bool:
+        """Whether the last loss or score that was printed is NaN or infinite."""
+        return self._loss_is_lost or any(_is_non_finite(one.text) for one in self._latest.values())
+
+    def score(self, source: str = "The output") -> float:
+        """Return the score, which is NaN for a run that diverged."""
+        candidates = [*self._same_moment, *(self._latest or self._best_so_far).values()]
+        if self._lost_since_score:
+            return math.nan
+        if not candidates:
+            raise ScoreError(self._why_missing(source))
+        for one in candidates:
+            if not re.fullmatch(_NUMBER, text := one.text, re.I):
+                raise ScoreError(f"The pattern found {text!r:.80}, which is not a number: narrow its group.")
+            if text.lstrip("+-").isdigit() and (comma := re.match(r",\d+", one.line[one.end :])):
+                raise ScoreError(
+                    f"{text + comma[0]!r} is ambiguous: print the score with a decimal point and no thousands mark."
+                )
+        # A summary that repeats one of two rivals settles which is meant.
+        readings = [[one, *filter(None, [None if self._pattern else one.rival()])] for one in candidates]
+        agreed = set.intersection(*({str(self._value(one)) for one in reading} for reading in readings))
+        if len(agreed) != 1:
+            distinct = {str(self._value(one)): one for reading in readings for one in reading}
+            raise ScoreError(
+                f"{source} has several values that could be the score. Choose with a fuller name in metric=, or with "
+                "pattern=. If several processes print it, print their mean from one of them. The candidates:\n"
+                + "\n".join(map(str, list(distinct.values())[-8:]))
+            )
+        if math.isfinite(value := float(agreed.pop())):
+            self._refuse_if_stale()
+        return value
+
+    def _value(self, candidate: _Candidate) -> float:
+        if not self._pattern and (share := candidate.share()) is not None:
+            return share
+        return math.nan if candidate.text.lstrip("+-").lower().startswith("n") else float(candidate.text)
+
+    def _refuse_if_stale(self) -> None:
+        for unit, reached in self._trained_to.items():
+            if self._later_lines[unit] > 1:  # A lone summary after a score that names no step shows nothing.
+                refuse_if_stale(self._metric or "score", unit, self._clock_at_score.get(unit, 0), reached)
+
+    def _why_missing(self, source: str) -> str:
+        if self._pattern:
+            return f"{source} has no line that matches the pattern {self._pattern.pattern!r}."
+        names = list(dict.fromkeys(match["name"] for line in self._recent for match in _NAMED.finditer(line)))[-30:]
+        if self._metric is None:
+            return (
+                f"{source} does not end in a number: name the score with metric=. It has {', '.join(names) or 'none'}."
+            )
+        hint = unknown("metric", self._metric, names) if names else f"Expected text like '{self._metric}=0.25'."
+        return (
+            f"{source} has no value of {self._metric}. {hint} If the script scores only now and then, "
+            "give it {steps} as the interval."
+        )
 
 
-def read_metric(path: Path, metric: str | None) -> float:
-    """Return the last value of `metric` in a log, JSON or CSV file; without a name, the number on its last line."""
-    if metric is None:
-        found = [line for line in _lines(path) if line.strip()][-1:]
-        text = found[0].strip() if found else ""
-    elif path.suffix.lower() in (".csv", ".tsv"):
-        text = _last_in_column(path, metric) or ""
-    else:
-        text = _last_named(_lines(path), metric) or ""
-    if re.fullmatch(_NUMBER, text, re.IGNORECASE):
-        return math.nan if text.lower().lstrip("+-").startswith("n") else float(text)
-    if text and metric:
-        raise ValueError(f"The last {metric} in {path} is {text!r:.80}, which is not a number.")
-    names = list(dict.fromkeys(match["name"] for line in _lines(path) for match in _NAMED.finditer(line)))[-30:]
-    if metric is None:
-        raise ValueError(f"The last line of {path} is not a number: name the score with --metric ({', '.join(names)}).")
-    hint = unknown("metric", metric, names) if names else f"Expected a column {metric}, or text like {metric}=0.25."
-    raise ValueError(f"{path} has no value of {metric}. {hint}")
+def refuse_if_stale(metric: str, unit: str, scored_at: float, reached: float) -> None:
+    """Raise if training went on for long after the last score. `unit` is `"step"` or `"epoch"`."""
+    slack = 0 if unit == "epoch" else _STALE_STEPS if scored_at else 1
+    if reached - scored_at > max(_STALE_SHARE * reached, slack):
+        raise ScoreError(
+            f"The last {metric} is from {unit} {scored_at:g}, but training went on to {unit} {reached:g}. Make the "
+            f"script score at the end, by giving it {{{unit}s}} as the interval between evaluations."
+        )
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    try:
+        compiled = re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"The pattern {pattern!r} is not a regular expression: {error}.") from None
+    if compiled.groups != 1:
+        raise ValueError(
+            rf"The pattern needs exactly one group, around the score, as in 'Acc: (\S+)'. It has {compiled.groups}."
+        )
+    return compiled
+
+
+def _is_non_finite(text: str) -> bool:
+    return text.strip(" +-").lower() in ("nan", "inf", "infinity")

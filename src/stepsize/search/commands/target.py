@@ -2,25 +2,30 @@
 
 import importlib.util
 import sys
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from stepsize.schedules.arguments import unknown
+from stepsize.search.commands.watch import Watch
 from stepsize.search.journal import identity
 from stepsize.trials.trial import Trial
 
 
-@dataclass(frozen=True)
 class Target:
-    """Imports its file where it is first needed, so it reaches other processes as just a path and a name."""
+    """Imports its file where it is first needed, so it reaches other processes as just a path and a name.
 
-    path: Path
-    name: str
+    The working folder is watched during its trials, except for the `unwatched` paths.
+    """
+
+    def __init__(self, path: Path, name: str, unwatched: Sequence[Path] = ()) -> None:
+        self.path, self.name = path, name
+        self.entry_files = [path]
+        self._watch = Watch(Path.cwd(), self.entry_files, unwatched)
 
     @classmethod
-    def parse(cls, text: str) -> "Target":
+    def parse(cls, text: str, unwatched: Sequence[Path] = ()) -> "Target":
         """Read `FILE.py:FUNCTION`, without running the file."""
         file, _, name = text.rpartition(":")
         if not (file.endswith(".py") and name.isidentifier()):
@@ -29,7 +34,7 @@ class Target:
             )
         if not Path(file).is_file():
             raise ValueError(f"There is no file {file} in {Path.cwd()}.")
-        return cls(Path(file).resolve(), name)
+        return cls(Path(file).resolve(), name, unwatched)
 
     def load(self) -> ModuleType:
         """Import the file as `python FILE.py` would find its neighbours, but not as `__main__`."""
@@ -57,8 +62,13 @@ class Target:
 
     def __call__(self, trial: Trial) -> Any:
         """Run the function."""
-        return getattr(self.load(), self.name)(trial)
+        with self._watch.during(trial):
+            return getattr(self.load(), self.name)(trial)
+
+    def close(self) -> None:
+        """End the watch on the working folder, once a search is over."""
+        self._watch.close()
 
     def identity(self) -> dict[str, str]:
         """Digest the file."""
-        return identity.of_files([self.path])
+        return identity.of_files(self.entry_files)
