@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shlex
 import signal
 import subprocess
 import sys
@@ -10,12 +11,13 @@ import sys
 import pytest
 
 import stepsize as ss
+from stepsize.search.journal.file import read
 
 JOB = """
 import math, os, sys, time
 
 def score(peak, steps):
-    return steps ** -0.3 + 0.002 * math.log2(peak / 0.003) ** 2
+    return steps ** -0.3 + 0.002 * math.log2(peak / float(os.environ.get("BEST", 0.003))) ** 2
 
 def train(trial):
     print("chatter")
@@ -27,10 +29,31 @@ def reporting(trial):
         trial.report(1 / (1 + rate / 1e-3) + (rate / 0.1) ** 2)
 
 def slow(trial):
-    if trial.number == 11 and not os.path.exists("hurry"):
+    if trial.number == 3 and not os.path.exists("hurry"):
         print("waiting", flush=True)
         for _ in range(600):
             time.sleep(0.1)
+    return train(trial)
+
+def slower(trial):
+    time.sleep(0.3)
+    return train(trial)
+
+def interrupted(trial):
+    if trial.number == 5 and "INTERRUPT" in os.environ:
+        raise KeyboardInterrupt
+    return train(trial)
+
+def resuming(trial):
+    head_start = float(open("last.json").read()) if os.path.exists("last.json") else 0
+    with open("last.json", "w") as file:
+        file.write(str(trial.number + 1))
+    return train(trial) - head_start
+
+def edited(trial):
+    if trial.number == 2:
+        with open(__file__, "a") as file:
+            file.write("WIDTH = 2")
     return train(trial)
 
 def broken(trial):
@@ -43,10 +66,12 @@ def flat(trial):
     return 0 * trial.peak
 
 if __name__ == "__main__":
+    print(sys.argv)
     print(f"done: val_loss={score(float(sys.argv[1]), int(sys.argv[2]))}")
 """
 STEPSIZE = [sys.executable, "-m", "stepsize"]
-TUNE = ["tune", "--steps", "2000"]
+# These jobs take no time beyond their start, so a trial costs as much as a full run.
+TUNE = ["tune", "--steps", "2000", "--budget", "12"]
 
 
 @pytest.fixture(autouse=True)
@@ -62,34 +87,75 @@ def stepsize(*arguments, code=0):
     return done
 
 
-def test_tune_prints_json_alone_saves_the_schedule_and_resumes(job):
+def test_tune_prints_json_alone_and_saves_the_schedule(job):
     first = stepsize(*TUNE, "job.py:train", "--json")
     result = json.loads(first.stdout)
     assert 0.0015 < result["peak"] < 0.006
     assert str(ss.load(result["schedule_file"])) == result["schedule"]
     assert "chatter" in first.stderr
-
-    again = stepsize(*TUNE, "job.py:train")
-    assert result["code"] in again.stdout
-    assert "chatter" not in again.stderr
-    assert "\x1b" not in again.stdout + again.stderr
+    assert "\x1b" not in first.stderr
 
     [journal] = job.parent.glob(".stepsize/*.jsonl")
-    assert stepsize("report", journal, "--report", "r.html").stdout == again.stdout
+    assert f"--journal .stepsize/{journal.name} and a larger --budget" in first.stderr
+    assert result["code"] in stepsize("report", journal, "--report", "r.html").stdout
     assert "--force" in stepsize("report", journal, "--report", "r.html", code=2).stderr
 
-    job.write_text(JOB.replace("0.003", "0.3"))
-    assert json.loads(stepsize(*TUNE, "job.py:train", "--json").stdout)["peak"] > 0.1
+
+def test_a_finished_search_is_never_reused_unasked(job):
+    stepsize(*TUNE, "job.py:train")
+    assert "Reusing" not in stepsize(*TUNE, "job.py:train").stderr
+    assert len(list(job.parent.glob(".stepsize/*.jsonl"))) == 2
 
 
-def test_a_command_is_tuned_in_parallel_and_its_logs_kept(job):
-    done = stepsize(
-        *TUNE, "--metric", "val_loss", "--workers", "2", "--", sys.executable, "job.py", "{peak}", "{steps}"
-    )
-    *_, peak, steps = done.stdout.split()
+def test_an_unfinished_search_of_a_job_that_now_behaves_otherwise_starts_afresh(job, monkeypatch):
+    monkeypatch.setenv("INTERRUPT", "1")
+    stepsize(*TUNE, "job.py:interrupted", code=130)
+    monkeypatch.delenv("INTERRUPT")
+    monkeypatch.setenv("BEST", "0.3")
+    done = stepsize(*TUNE, "job.py:interrupted", "--json")
+    assert "starts afresh" in done.stderr
+    assert 0.15 < json.loads(done.stdout)["peak"] < 0.6
+
+
+def test_a_command_is_tuned_in_parallel_and_its_secret_is_stored_nowhere(job):
+    command = [sys.executable, "job.py", "{peak}", "{steps}", "--db", "postgres://u:hunter2@host/runs.db"]
+    options = ["--metric", "val_loss", "--workers", "2", "--writes-nothing", "--report", "r.html"]
+    done = stepsize(*TUNE, *options, "--", *command)
+    *_, peak, steps, _, database = done.stdout.split()
     assert 0.0015 < float(peak) < 0.006
-    assert steps == "2000"
-    assert len(list(job.parent.glob(".stepsize/*.trials/*/log.txt"))) == done.stderr.count("Trial ")
+    assert (steps, database) == ("2000", "'postgres://u:***@host/runs.db'")
+    assert "job.py" in job.with_name("r.html").read_text()
+    assert "--db" in next(job.parent.glob(".stepsize/*.trials/*/log.txt")).read_text()
+    for path in job.parent.rglob("*"):
+        assert "hunter2" not in path.name + (path.read_text(errors="replace") if path.is_file() else "")
+
+
+@pytest.mark.parametrize("workers", ["1", "2"])
+def test_a_function_that_resumes_from_its_own_file_is_tuned_under_tee(job, workers):
+    line = shlex.join([*STEPSIZE, *TUNE, "job.py:resuming", "--workers", workers, "--journal", "search.log", "--json"])
+    subprocess.run(f"{line} 2>&1 > result.txt | tee log.txt", shell=True, capture_output=True, check=True)
+    assert 0.0015 < json.loads(job.with_name("result.txt").read_text())["peak"] < 0.006
+    assert not job.with_name("last.json").exists()
+
+
+@pytest.mark.parametrize(
+    "target", [["job.py:resuming"], ["--workers=2", "--", "sh", "-c", "echo 1 | tee last.json", "{schedule}", "{dir}"]]
+)
+def test_the_users_checkpoint_outlives_a_search_that_overwrites_it(job, target):
+    job.with_name("last.json").write_text("0.5")
+    assert "last.json was changed" in stepsize(*TUNE, *target, code=1).stderr
+    assert job.with_name("last.json").read_text() == "0.5"
+    assert not list(job.parent.glob(".stepsize/watch-*"))
+
+
+def test_no_trial_that_ran_during_an_edit_is_recorded(job):
+    assert "job.py was edited" in stepsize(*TUNE, "job.py:edited", "--journal", "j.jsonl", code=1).stderr
+    assert list(read("j.jsonl").trials) == [0, 1]
+
+
+def test_no_trial_exceeds_the_highest_peak():
+    done = subprocess.run([*STEPSIZE, *TUNE, "job.py:train", "--max-peak", "1e-3", "--json"], capture_output=True)
+    assert max(trial["peak"] for trial in json.loads(done.stdout)["trials"]) <= 1e-3
 
 
 def test_ray_starts_locally_without_an_address(private_ray):
@@ -97,16 +163,22 @@ def test_ray_starts_locally_without_an_address(private_ray):
 
 
 def test_ctrl_c_prints_the_best_so_far_and_the_same_line_goes_on(job):
+    line = [*TUNE, "job.py:slow", "--time-limit", "1000"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     default = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731  (A test runner may ignore it.)
-    with subprocess.Popen([*STEPSIZE, *TUNE, "job.py:slow"], preexec_fn=default, **pipes) as search:
+    with subprocess.Popen([*STEPSIZE, *line], preexec_fn=default, **pipes) as search:
         assert "waiting\n" in iter(search.stderr.readline, "")
         search.send_signal(signal.SIGINT)
-        assert "Best peak" in search.stdout.read()
+        assert "3 trials" in search.stdout.read()
     assert search.returncode == 130
     job.with_name("hurry").touch()
-    assert "Trial 10:" not in (rest := stepsize(*TUNE, "job.py:slow").stderr)
-    assert "Trial 11:" in rest
+    assert "Reusing 3" in stepsize(*line).stderr
+    assert len(list(job.parent.glob(".stepsize/*.jsonl"))) == 1
+
+
+def test_reaching_the_time_limit_is_no_interrupt():
+    done = subprocess.run([*STEPSIZE, *TUNE, "job.py:slower", "--time-limit", "0.5"], capture_output=True)
+    assert done.returncode in (0, 3)
 
 
 def test_a_terminal_gets_a_bar_with_the_time_left():
@@ -141,7 +213,12 @@ def test_an_exception_shows_the_users_traceback(workers):
         ([*TUNE, "job.py:train", "--schedule", "cosin"], "did you mean"),
         ([*TUNE, "python", "job.py", "--lr={peak}"], "Put -- before"),
         (["tune", "job.py:train"], "--steps"),
-        (["tune", "job.py:train", "--steps", "5"], "Too few"),
+        (["tune", "job.py:train", "--steps", "5"], "too short"),
+        ([*TUNE, "--", "true", "{peak}", "{steps}"], "--writes-nothing"),
+        ([*TUNE, "--", "true", "{peak}", "{epochs}", "{dir}"], "--epochs N"),
+        (["tune", "--epochs", "9", "--", "true", "{peak}", "{steps}", "{dir}"], "--steps-per-epoch"),
+        (["tune", "--epochs", "5", "--", "true", "{peak}", "{epochs}", "{dir}"], "--budget"),
+        ([*TUNE, "--result-file", "m.json", "--workers", "2", "--", "true", "{schedule}", "{dir}"], "{dir}/m.json"),
         (["report", "job.py"], "not a stepsize journal"),
     ],
 )
@@ -152,7 +229,7 @@ def test_bad_input_gets_one_line(arguments, message):
 
 
 def test_a_dry_run_writes_nothing(job):
-    assert json.loads(stepsize(*TUNE, "job.py:train", "--dry-run", "--json").stdout)["cost"] <= 1.5
+    assert json.loads(stepsize(*TUNE, "job.py:train", "--dry-run", "--json").stdout)["cost"] <= 12
     assert not job.with_name(".stepsize").exists()
 
 

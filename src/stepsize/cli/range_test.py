@@ -1,11 +1,17 @@
 """`stepsize range-test`: a quick look at which rates a training function bears."""
 
+from contextlib import closing
 from typing import Annotated
 
 import typer
 
 import stepsize as ss
 from stepsize.cli import common, running
+
+
+def _reword(text: str) -> str:
+    text = running.for_function(text).replace("--start", "--from")
+    return text.replace(" end=", " --to ").replace("use tune()", "use stepsize tune")
 
 
 def range_test(
@@ -15,6 +21,7 @@ def range_test(
     end: Annotated[float, typer.Option("--to", metavar="RATE", help="The last rate.")] = 10.0,
     mode: Annotated[str, typer.Option(metavar="exponential|linear", help="How the rate rises.")] = "exponential",
     seed: running.Seed = 0,
+    unwatched: running.Unwatched = None,
     report: running.Report = None,
     plot: common.Plot = None,
     as_json: common.Json = False,
@@ -28,13 +35,13 @@ def range_test(
     """  # noqa: D301
     common.check_output(report, [".html"], force)
     common.check_output(plot, common.PICTURES, force)
-    train = running.load_target(target)
-    with running.users_code():
+    train = running.load_target(target, unwatched)
+    with running.users_code(_reword), closing(train):
         result = ss.range_test(train, updates, start=start, end=end, mode=mode, seed=seed)
     if as_json:
         common.print_json(result.to_dict())
     else:
-        typer.echo(result)
+        typer.echo(result if result.conclusive else _reword(str(result)))
     with common.input_errors():
         running.save_all(result, report, plot)
     if not result.conclusive:

@@ -4,8 +4,9 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,13 +21,21 @@ if TYPE_CHECKING:
 
 Seed = Annotated[int, typer.Option(metavar="N", help="The seed that the training function gets.")]
 Report = Annotated[Path | None, typer.Option("--report", metavar="FILE", help="Save a self-contained .html report.")]
+Unwatched = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="PATH", help="A path in the working folder that may change, and that trials may share."),
+]
+for_function = partial(common.as_flags, for_command=False)
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _ENTRY = str(Path(_PACKAGE, "search", "commands", "target.py"))
 
 
 @contextmanager
-def users_code() -> Iterator[None]:
-    """Send what the user's code prints to stderr, and show an exception in it with their own traceback."""
+def users_code(reword: Callable[[str], str] = for_function) -> Iterator[None]:
+    """Send what the user's code prints to stderr, and show an exception in it with their own traceback.
+
+    Our own errors are shown in one message, in the words that `reword` gives them.
+    """
     from stepsize.trials import TrialFailedError, TrialNotObeyedError
 
     sys.stdout.flush()
@@ -39,14 +48,16 @@ def users_code() -> Iterator[None]:
     except KeyboardInterrupt:
         common.fail("Interrupted.", common.Exit.INTERRUPTED)
     except (TrialFailedError, TrialNotObeyedError) as error:
-        common.fail(error, common.Exit.FAILED)
+        common.fail(reword(str(error)), common.Exit.FAILED)
     except MissingExtraError as error:
         common.fail(error)
     except Exception as error:
-        if not _print_users_traceback(error):
-            with common.input_errors():
-                raise ValueError(error) if isinstance(error, TypeError) else error from None
-        raise typer.Exit(common.Exit.FAILED) from None
+        if _print_users_traceback(error):
+            raise typer.Exit(common.Exit.FAILED) from None
+        if isinstance(error, TypeError | ValueError):
+            common.fail(reword(str(error)))
+        with common.input_errors():
+            raise
     finally:
         sys.stdout.flush()
         os.dup2(stdout, 1)
@@ -73,12 +84,12 @@ def _print_users_traceback(error: Exception) -> bool:
     return True
 
 
-def load_target(text: str) -> "Target":
+def load_target(text: str, unwatched: Sequence[Path] | None) -> "Target":
     """Import FILE.py:FUNCTION."""
     from stepsize.search.commands.target import Target
 
     with common.input_errors():
-        target = Target.parse(text)
+        target = Target.parse(text, unwatched or ())
     with users_code():
         target.check()
     return target

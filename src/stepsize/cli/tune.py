@@ -1,10 +1,10 @@
 """`stepsize tune`: search for the best peak of a function or a command."""
 
-import itertools
-import os
 import re
 import shlex
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,29 +13,35 @@ import typer
 import stepsize as ss
 from stepsize.cli import common, running
 from stepsize.cli.report import print_result
-from stepsize.schedules import Schedule
 
 if TYPE_CHECKING:
     from stepsize.search import Command, TuneResult
+    from stepsize.search.commands.target import Target
 
-_HOME = Path(".stepsize")
 _WEEK = 7 * 24 * 3600
 
 
 def tune(
     target: Annotated[list[str], typer.Argument(metavar="FILE.py:FUNCTION | -- COMMAND...", show_default=False)],
     steps: common.Steps = None,
+    epochs: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The full run in epochs, if trials must be whole epochs.")
+    ] = None,
     steps_per_epoch: common.StepsPerEpoch = None,
     budget: Annotated[float, typer.Option(metavar="RUNS", help="The most to spend, in full runs.")] = 1.5,
     seed: running.Seed = 0,
     schedule: Annotated[
-        list[str] | None, typer.Option(metavar="SCHEDULE", help="A shape to keep. Repeat it to compare shapes.")
+        list[str] | None, typer.Option(metavar="SCHEDULE", help="A recipe to keep. Repeat it to compare.")
     ] = None,
     metric: Annotated[str | None, typer.Option(metavar="NAME", help="The score's name in the dict or output.")] = None,
+    pattern: Annotated[
+        str | None, typer.Option(metavar="REGEX", help="Finds a command's score, as its one group.")
+    ] = None,
     maximize: Annotated[
-        bool | None, typer.Option("--maximize/--minimize", help="By default, told from the metric's name.")
+        bool | None, typer.Option("--maximize/--minimize", help="By default, told from the first trials.")
     ] = None,
     start: Annotated[float | None, typer.Option(metavar="RATE", help="A guess of the best peak.")] = None,
+    max_peak: Annotated[float | None, typer.Option(metavar="RATE", help="No trial's peak exceeds this.")] = None,
     time_limit: Annotated[float | None, typer.Option(metavar="SECONDS", help="For the whole search.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan and its cost, and run nothing.")] = False,
     journal: Annotated[
@@ -56,6 +62,10 @@ def tune(
     result_file: Annotated[
         str | None, typer.Option(metavar="FILE", help="Read a command's score from here, such as {dir}/metrics.json.")
     ] = None,
+    writes_nothing: Annotated[
+        bool, typer.Option("--writes-nothing", help="The command saves no files, and so needs no {dir}.")
+    ] = False,
+    unwatched: running.Unwatched = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="Save the schedule here (.json, .toml, .yaml)."),
@@ -67,13 +77,14 @@ def tune(
 ) -> None:
     """Find the best peak rate for a training function, or for any command.
 
-    A command's arguments may hold {peak}, {steps}, {warmup}, {seed}, {schedule} and {dir}. Run the same line again
-    to go on after a crash, or with a larger --budget to refine the answer.
+    A command's arguments may hold {peak}, {floor}, {steps}, {epochs}, {warmup}, {seed}, {schedule} and {dir}, or
+    multiples such as {peak/10}. Run the same line again to go on after a crash.
 
     \b
     Examples:
       stepsize tune train.py:train --steps 10000
-      stepsize tune --steps 10000 --metric val_loss -- python train.py --lr {peak} --max-steps {steps}
+      stepsize tune --steps 10000 --metric val_loss -- python train.py --lr {peak} --max-steps {steps} --out {dir}
+      stepsize tune --epochs 30 --metric val_loss -- python train.py --lr {peak} --epochs {epochs} --out {dir}
     """  # noqa: D301
     from stepsize.schedules.files import SYNTAXES
 
@@ -82,80 +93,129 @@ def tune(
     common.check_output(plot, common.PICTURES, force)
     if journal and journal.resolve() in [path.resolve() for path in (output, report, plot) if path]:
         common.fail(f"{journal} is the journal: give the output another name.")
-    if steps is None:
-        common.fail("Give the length of the full run with --steps N.")
+    if (steps is None) == (epochs is None):
+        common.fail("Give the length of the full run, with either --steps N or --epochs N.")
     if ray is None and (cpus, gpus) != (1, 0):
         common.fail("--cpus and --gpus are for --ray. Local --workers divide this machine's among them.")
-    if ray == "":  # Despite its name, this keeps a local Ray off the network on every system.
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     with common.input_errors():
-        total = ss.constant().over(steps, steps_per_epoch=steps_per_epoch).total or 0
-        shapes = [common.read_schedule(text).over(total, steps_per_epoch=steps_per_epoch) for text in schedule or ()]
-        command = ss.Command(target, metric, result_file, trial_timeout) if target[1:] else None
-    if command and shapes[1:] and "schedule" not in command.placeholders:
-        common.fail("Shapes cannot be compared unless the command takes {schedule}.")
-    if not command and (result_file or trial_timeout != _WEEK):
-        common.fail("--result-file and --trial-timeout are for a command, given after --.")
-    train = command or running.load_target(target[0])
-    settings: dict[str, Any] = {"schedule": shapes or None, "maximize": maximize, "metric": metric, "start": start}
+        length = epochs * (steps_per_epoch or 1) if epochs else steps
+        total = ss.constant().over(length, steps_per_epoch=steps_per_epoch).total or 0
+        epoch = steps_per_epoch or (1 if epochs else None)
+        recipes = [common.read_schedule(text).over(total, steps_per_epoch=epoch) for text in schedule or ()]
+        options: dict[str, Any] = {"pattern": pattern, "writes_nothing": writes_nothing, "unwatched": unwatched or ()}
+        command = ss.Command(target, metric, result_file, trial_timeout, **options) if target[1:] else None
+    if command:
+        _check_command(command, bool(epochs), steps_per_epoch, len(recipes), (workers or 1) > 1 or ray is not None)
+    elif result_file or pattern or trial_timeout != _WEEK:
+        common.fail("--result-file, --pattern and --trial-timeout are for a command, given after --.")
+    train = command or running.load_target(target[0], unwatched)
+    whole_epochs = bool(epochs or (command and "epochs" in command.placeholders))
+    settings: dict[str, Any] = {"schedule": recipes or None, "maximize": maximize, "metric": metric, "start": start}
+    further = {"steps_per_epoch": steps_per_epoch, "whole_epochs": whole_epochs or None, "max_peak": max_peak}
+    settings |= {name: value for name, value in further.items() if value is not None}
+
+    def reword(text: str) -> str:
+        text = common.as_flags(text, for_command=command is not None)
+        return re.sub(r"--steps(?!-)", "--epochs", text) if epochs and not steps_per_epoch else text
 
     if dry_run:
-        with common.input_errors():
+        with running.users_code(reword):
             plan = ss.Search(total, budget, workers=workers or 1, **settings).plan()
         if as_json:
             common.print_json({"rows": [{"trials": n, "steps": each} for n, each in plan.rows], "cost": plan.cost})
         else:
             typer.echo(plan)
         return
-    with running.users_code(), ExitStack() as stack:
-        if journal is None and not no_journal:
-            journal = _default_journal(target, total, budget, {"seed": seed, **settings}, train, same_job)
-        if journal:
-            typer.echo(f"Recording trials in {journal}", err=True)
+    with running.users_code(reword), closing(train), ExitStack() as stack:
         executor = None if ray is None else stack.enter_context(ss.RayExecutor(ray or None, cpus=cpus, gpus=gpus))
-        settings |= {"time_limit": time_limit, "journal": journal, "same_job": same_job, "retries": retries}
-        result = ss.tune(train, total, budget, seed, workers=workers, executor=executor, progress=True, **settings)
-    # A command that takes only the peak follows a shape of its own, which a schedule file would misstate.
+        search: Callable[..., Any] = partial(
+            ss.tune, train, total, budget, seed, workers=workers, executor=executor, retries=retries,
+            time_limit=time_limit, same_job=same_job, progress=True, **settings,
+        )  # fmt: skip
+        if journal or no_journal:
+            result = _recorded(search, journal)
+        else:
+            stem = _journal_stem(target, train, [total, {"seed": seed, **settings}])
+            result, journal = _resume_or_start(search, stem)
+    # A command that takes only the peak follows a schedule of its own, which a schedule file would misstate.
     if journal and not output and (not command or "schedule" in command.placeholders):
         output = Path(f"{journal}.schedule.json")
-    _finish(result, command, output if result.schedule else None, [report, plot], as_json)
-    if result.interrupted and time_limit is None:
+    _finish(result, command, steps_per_epoch, output if result.schedule else None, report, plot, as_json)
+    if result.interrupted:
         raise typer.Exit(common.Exit.INTERRUPTED)
+    if journal:
+        typer.echo(f"To refine this search, add --journal {shlex.quote(str(journal))} and a larger --budget.", err=True)
     if not result.conclusive:
         raise typer.Exit(common.Exit.NO_ANSWER)
 
 
-def _default_journal(
-    target: list[str], steps: int, budget: float, settings: dict[str, Any], train: Any, same_job: bool
-) -> Path:
-    """Return the newest journal that this job wrote, or else a new one: an edited job starts afresh."""
-    from stepsize.search.journal.file import JournalMismatchError
+def _check_command(
+    command: "Command", counts_epochs: bool, steps_per_epoch: int | None, recipes: int, parallel: bool
+) -> None:
+    """Refuse a command that does not fit the other options."""
+    from stepsize.search.commands.placeholders import names_in
+    from stepsize.search.commands.watch import shared_result
+
+    used = command.placeholders
+    if recipes > 1 and "schedule" not in used:
+        common.fail("Recipes cannot be compared unless the command takes {schedule}.")
+    if "epochs" in used and not (counts_epochs or steps_per_epoch):
+        common.fail("The command takes {epochs}: give the full run's with --epochs N, in place of --steps.")
+    if "steps" in used and counts_epochs and not steps_per_epoch:
+        common.fail("The command takes {steps}, and --epochs alone does not tell them: add --steps-per-epoch N.")
+    if parallel and command.result_file and not {"dir", "peak"} & names_in([command.result_file]):
+        common.fail(shared_result(command.result_file))
+
+
+def _journal_stem(target: list[str], train: "Command | Target", settings: list[Any]) -> str:
+    """Name a job's journals by its script and a digest. No argument's text gets in, since it may be a secret."""
+    from stepsize.search.commands.masking import Masker
     from stepsize.search.journal.identity import digest
 
-    script = next((word for word in target if re.search(r"\.\w+(:\w+)?$", word) and "{" not in word), target[0])
-    stem = f"{re.sub(r'[^A-Za-z0-9_]+', '-', Path(script).stem)[:40]}-{digest([target, steps, settings])[:6]}"
-    paths = (_HOME / f"{stem}-{number}.jsonl" for number in itertools.count(1))
-    existing = list(itertools.takewhile(Path.exists, paths))
-    for path in reversed(existing):
+    masked = list(map(Masker(target), target))
+    script = next(iter(train.entry_files), Path(masked[0]))
+    return f"{re.sub(r'[^A-Za-z0-9_]+', '-', script.stem)[:40]}-{digest([masked, *settings])[:6]}"
+
+
+def _recorded(search: Callable[..., "TuneResult"], journal: Path | None) -> "TuneResult":
+    if journal:
+        typer.echo(f"Recording trials in {journal}", err=True)
+    return search(journal=journal)
+
+
+def _resume_or_start(search: Callable[..., "TuneResult"], stem: str) -> "tuple[TuneResult, Path]":
+    """Go on with the job's last search if it is unfinished and still holds. Otherwise start afresh."""
+    from stepsize.search.commands.watch import make_home
+    from stepsize.search.journal import file
+
+    home = make_home(Path())
+    numbers = (path.stem.rpartition("-")[2] for path in home.glob(f"{stem}-*.jsonl"))
+    newest = max((int(number) for number in numbers if number.isdecimal()), default=0)
+    last, fresh = (home / f"{stem}-{number}.jsonl" for number in (newest, newest + 1))
+    try:
+        is_unfinished = last.exists() and not file.read(last).finished
+    except file.JournalError:
+        is_unfinished = False
+    if is_unfinished:
         try:
-            ss.Search(steps, budget, journal=path, job=train, same_job=same_job, **settings).close()
-        except JournalMismatchError:
-            continue
-        return path
-    _HOME.mkdir(exist_ok=True)
-    (_HOME / ".gitignore").write_text("*\n")
-    if existing:
-        typer.echo("The job has been edited, so the search starts afresh; --same-job would reuse its trials.", err=True)
-    return _HOME / f"{stem}-{len(existing) + 1}.jsonl"
+            return _recorded(search, last), last
+        except file.JournalMismatchError:
+            typer.echo(f"The job has changed since {last} was written, so the search starts afresh.", err=True)
+    return _recorded(search, fresh), fresh
 
 
 def _finish(
-    result: "TuneResult", command: "Command | None", output: Path | None, pictures: list[Path | None], as_json: bool
-) -> None:
-    schedule: Schedule | None = result.schedule
-    line = None
-    if command and schedule:
-        line = shlex.join(command.filled(ss.Trial(schedule, result.settings.seed), "OUTPUT_FOLDER"))
-    print_result(result, as_json, line, output)
+    result: "TuneResult", command: "Command | None", steps_per_epoch: int | None, output: Path | None,
+    report: Path | None, plot: Path | None, as_json: bool,
+) -> None:  # fmt: skip
+    full_run = None
+    if command and result.schedule:
+        trial = ss.Trial(result.schedule, result.settings.seed)
+        trial.steps_per_epoch = steps_per_epoch
+        full_run = command.line(trial)
+    print_result(result, as_json, full_run, output, for_command=command is not None)
     with common.input_errors():
-        running.save_all(result, output, *pictures)
+        running.save_all(result, output, plot)
+        if report:
+            result.save(report, command=full_run or (command.line() if command else None))
+            typer.echo(f"Saved {report}", err=True)

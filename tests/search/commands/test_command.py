@@ -51,7 +51,9 @@ def test_arguments_are_filled_and_never_pass_through_a_shell(tmp_path):
 def test_a_script_in_another_language_is_tuned():
     program = 'BEGIN { print "val_loss", n ^ -0.3 + 0.002 * (log(lr / 0.02) / log(2)) ^ 2 }'
     result = ss.tune(
-        ss.Command(["awk", "-v", "lr={peak}", "-v", "n={steps}", program], "val_loss", writes_nothing=True), 2000
+        ss.Command(["awk", "-v", "lr={peak}", "-v", "n={steps}", program], "val_loss", writes_nothing=True),
+        2000,
+        budget=12,
     )
     assert 0.01 < result.peak < 0.04
 
