@@ -15,12 +15,15 @@ assert os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0", "Run this through
 folder = Path(sys.argv[1])
 
 
-def train(trial):
+def meet():
     (folder / f"node {ray.get_runtime_context().get_node_id()}").touch()
     deadline = time.monotonic() + 30
     while len(list(folder.glob("node *"))) < 2 and time.monotonic() < deadline:
         time.sleep(0.05)
-    if trial.number == 9 and not (folder / "died").exists():
+
+
+def train(trial):
+    if trial.number == 3 and not (folder / "died").exists():
         (folder / "died").touch()
         os.kill(os.getpid(), 9)
     return (trial.steps / 2000) ** -0.3 + 0.02 * math.log2(trial.peak / 3e-3) ** 2
@@ -31,6 +34,8 @@ cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboa
 try:
     cluster.add_node(**node)
     with ss.RayExecutor(cluster.address) as executor:
+        for meeting in [executor.submit(meet) for _ in range(2)]:  # Outside the search, whose plan depends on time.
+            meeting.result()
         result = ss.tune(train, 2000, executor=executor)
 finally:
     cluster.shutdown()
