@@ -54,9 +54,8 @@ def lower_halves():
 
 
 @cache
-def text(context=20):
-    """Next-character prediction on four fortune files."""
-    files = ("wisdom", "work", "politics", "definitions")
+def text(context=20, files=("wisdom", "work", "politics", "definitions")):
+    """Next-character prediction on some fortune files."""
     raw = np.frombuffer(b"".join((FORTUNES / name).read_bytes() for name in files), np.uint8)
     codes = torch.tensor(np.minimum(raw, 127)).long()
     windows = codes[: len(codes) // (context + 1) * (context + 1)].view(-1, context + 1)
@@ -79,6 +78,56 @@ def diabetes():
 
     x, y = map(torch.tensor, load_diabetes(return_X_y=True, scaled=False))
     return _hold_out(x.float(), y.float()[:, None], 140)
+
+
+@cache
+def ring():
+    """Points in the plane, from eight Gaussians on a circle."""
+    generator = torch.Generator().manual_seed(0)
+    modes = torch.randint(8, (52_000,), generator=generator)
+    centres = torch.stack([(modes * torch.pi / 4).cos(), (modes * torch.pi / 4).sin()], 1)
+    return _hold_out(2 * centres + 0.15 * torch.randn(len(modes), 2, generator=generator), modes, 2_000)
+
+
+@cache
+def starts():
+    """Positions and velocities in the plane, from which episodes start."""
+    states = torch.randn(51_000, 4, generator=torch.Generator().manual_seed(0)) * torch.tensor([1, 1, 0.5, 0.5])
+    return _hold_out(states, torch.zeros(len(states)), 1_000)
+
+
+def _mislabelled(labels, classes, share, generator):
+    wrong = torch.rand(len(labels), generator=generator) < share
+    return torch.where(wrong, torch.randint(classes, labels.shape, generator=generator), labels)
+
+
+@cache
+def parity(bits, relevant):
+    """The parity of the first few of many bits, with a fifth of the labels drawn at random."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randint(2, (103_000, bits), generator=generator)
+    return _hold_out(2.0 * x - 1, _mislabelled(x[:, :relevant].sum(1) % 2, 2, 0.2, generator), 3_000)
+
+
+@cache
+def sums(modulus, terms):
+    """The sum of one-hot terms modulo a number, with a fifth of the labels drawn at random."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randint(modulus, (103_000, terms), generator=generator)
+    labels = _mislabelled(x.sum(1) % modulus, modulus, 0.2, generator)
+    return _hold_out(F.one_hot(x, modulus).flatten(1).float(), labels, 3_000)
+
+
+@cache
+def mislabelled_clothes(count, share):
+    (x, y), valid = clothes(7, 10_000, count)
+    return (x, _mislabelled(y, 10, share, torch.Generator().manual_seed(0))), valid
+
+
+@cache
+def short_text(count):
+    (x, y), valid = text()
+    return (x[:count], y[:count]), valid
 
 
 @cache

@@ -71,6 +71,22 @@ def text_transformer(norm_first=True, depth=2, width=32):
     return Attention(embed, 20, ALPHABET, width=width, causal=True, norm_first=norm_first, depth=depth)
 
 
+def small_gpt():
+    """As GPT-2 is built: small initial weights, a last layer norm, and one matrix for input and output."""
+    model = text_transformer(depth=1)
+    model.out = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, ALPHABET, bias=False))
+    model.out[1].weight = model.embed.weight
+    return shrunk(model, 0.02)
+
+
+def shrunk(model, spread):
+    """Draw all matrices anew, with this spread."""
+    for parameter in model.parameters():
+        if parameter.dim() > 1:
+            nn.init.normal_(parameter, std=spread)
+    return model
+
+
 def row_transformer():
     embed = nn.Sequential(nn.Flatten(1), nn.Unflatten(1, (7, 28)), nn.Linear(28, 32))
     return Attention(embed, 7, 10, width=32, causal=False)

@@ -14,8 +14,8 @@ STEPS = 70_000
 
 def train(trial):
     torch.set_num_threads(1)
-    job = dataclasses.replace(jobs.DESIGN["tanh-rmsprop"], steps=STEPS)
-    return jobs.validation_loss(job, trial.schedule, trial.seed, trial.steps, trial.report)
+    job = dataclasses.replace(jobs.JOBS["tanh-rmsprop"], steps=STEPS)
+    return jobs.final_score(job, trial.schedule, trial.seed, trial.steps, trial.report)
 
 
 def simulate(workers, best):

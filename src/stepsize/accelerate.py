@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, SupportsFloat
 
-from stepsize.adapting import common, outputs, shield  # noqa: F401  Importing `shield` raises it.
+from stepsize.adapting import common, outputs
 from stepsize.extras import needs
 from stepsize.schedules import Schedule, arguments
 from stepsize.trials.trial import ScheduleLike, Trial, schedule_of

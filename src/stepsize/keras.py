@@ -4,7 +4,7 @@ import math
 from contextlib import ExitStack
 from typing import Any
 
-from stepsize.adapting import common, outputs, shield  # noqa: F401  Importing `shield` raises it.
+from stepsize.adapting import common, outputs
 from stepsize.extras import needs
 from stepsize.schedules.data import to_data
 from stepsize.schedules.families.retime import warn_of_jump

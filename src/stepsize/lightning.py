@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from stepsize.adapting import common, shield  # noqa: F401  Importing `shield` raises it.
+from stepsize.adapting import common
 from stepsize.adapting.outputs import divert_lightning, shared_folder
 from stepsize.extras import needs
 from stepsize.schedules import Schedule

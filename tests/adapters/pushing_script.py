@@ -8,7 +8,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import stepsize as ss
-import stepsize.adapting.shield
 
 requests = []
 

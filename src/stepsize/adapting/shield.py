@@ -2,7 +2,7 @@
 
 A script builds its arguments, trainer and loggers before it hands the trial to an adapter, and building them already
 makes folders, repositories and runs. No framework has a hook that early, so for the length of a trial their public
-constructors are wrapped. Importing this module turns that on; it imports no framework.
+constructors are wrapped. No framework is imported here.
 """
 
 import sys
@@ -13,7 +13,7 @@ from typing import Any
 
 from stepsize.adapting import hub, outputs
 from stepsize.adapting.common import intercept
-from stepsize.trials.trial import Trial, before_each_trial
+from stepsize.trials.trial import Trial
 
 built_in_a_trial: weakref.WeakSet[Any] = weakref.WeakSet()
 """The transformers trainers that were therefore built without their repository and their reporting callbacks."""
@@ -116,12 +116,10 @@ class _ImportHook:
         return spec
 
 
-def _raise_shields(trial: Trial) -> None:
+def raise_shields(trial: Trial) -> None:
+    """Wrap the constructors until the trial ends."""
     for name, shield in _SHIELDS.items():
         if module := sys.modules.get(name):
             shield(trial, module)
     sys.meta_path.insert(0, hook := _ImportHook(trial))
     trial.cleanups.callback(sys.meta_path.remove, hook)
-
-
-before_each_trial(_raise_shields)

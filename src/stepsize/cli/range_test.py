@@ -21,6 +21,8 @@ def range_test(
     end: Annotated[float, typer.Option("--to", metavar="RATE", help="The last rate.")] = 10.0,
     mode: Annotated[str, typer.Option(metavar="exponential|linear", help="How the rate rises.")] = "exponential",
     seed: running.Seed = 0,
+    run_steps: Annotated[int | None, typer.Option(metavar="N", min=1, help="Updates in the run to come.")] = None,
+    steps_per_epoch: common.StepsPerEpoch = None,
     unwatched: running.Unwatched = None,
     report: running.Report = None,
     plot: common.Plot = None,
@@ -37,7 +39,16 @@ def range_test(
     common.check_output(plot, common.PICTURES, force)
     train = running.load_target(target, unwatched)
     with running.users_code(_reword), closing(train):
-        result = ss.range_test(train, updates, start=start, end=end, mode=mode, seed=seed)
+        result = ss.range_test(
+            train,
+            updates,
+            start=start,
+            end=end,
+            mode=mode,
+            seed=seed,
+            run_steps=run_steps,
+            steps_per_epoch=steps_per_epoch,
+        )
     if as_json:
         common.print_json(result.to_dict())
     else:

@@ -38,7 +38,13 @@ def report(
         raise typer.Exit(common.Exit.NO_ANSWER)
 
 
-def print_result(result: "TuneResult", as_json: bool, command: str | None = None, saved: Path | None = None) -> None:
+def print_result(
+    result: "TuneResult",
+    as_json: bool,
+    command: str | None = None,
+    saved: Path | None = None,
+    for_command: bool = False,
+) -> None:
     """Print the table of trials and the recommendation. `command` replaces the line of Python."""
     if as_json:
         common.print_json(result.to_dict() | {"command": command, "schedule_file": saved and str(saved)})
@@ -48,18 +54,19 @@ def print_result(result: "TuneResult", as_json: bool, command: str | None = None
     from rich.table import Table
     from rich.text import Text
 
-    settings, several = result.settings, len(result.settings.shapes) > 1
+    settings, several = result.settings, len(result.settings.recipes) > 1
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for name in ["trial", *["shape"] * several, "updates", "peak", settings.metric or "score", "seconds"]:
+    for name in ["trial", *["schedule"] * several, settings.step_name, "peak", result.metric or "score", "seconds"]:
         table.add_column(Text(name), justify="right")
-    for trial in sorted(result.trials, key=lambda trial: (trial.steps, trial.shape, trial.peak)):
-        shape = f"{trial.shape + 1} {type(settings.shapes[trial.shape]).__name__}"
+    for trial in sorted(result.trials, key=lambda trial: (trial.steps, trial.recipe, trial.peak)):
+        recipe = f"{trial.recipe + 1} {type(settings.recipes[trial.recipe]).__name__}"
         score = "diverged" if trial.score is None else f"{trial.score:.6g}"
-        cells = [*[shape] * several, f"{trial.steps:,}", f"{trial.peak:g}", score, f"{trial.seconds:.1f}"]
+        cells = [*[recipe] * several, f"{trial.steps:,}", f"{trial.peak:g}", score, f"{trial.seconds:.1f}"]
         table.add_row(str(trial.number), *cells)
     Console().print(table)
     typer.echo()
     for schedule, best in result.candidates if several else ():
         typer.echo(f"{best:>12.6g}  {schedule}")
-    summary = str(result)
-    typer.echo(summary.replace(result.code, command) if command and result.code else summary)
+    typer.echo(common.as_flags(str(result).removesuffix(f"\n{result.code}"), for_command=for_command))
+    if result.code:
+        typer.echo(command or result.code)

@@ -14,10 +14,10 @@ ACCENT = "#c2410c"
 
 
 def by_length(result: Mapping[str, Any]) -> dict[int, list[dict[str, Any]]]:
-    """Group the winning shape's trials by length, each group in order of peak."""
+    """Group the winning recipe's trials by length, each group in order of peak."""
     groups: dict[int, list[dict[str, Any]]] = {}
     for trial in sorted(result["trials"], key=lambda trial: (trial["steps"], trial["peak"])):
-        if trial["shape"] == result["shape"]:
+        if trial["recipe"] == result["recipe"]:
             groups.setdefault(trial["steps"], []).append(trial)
     return groups
 
@@ -37,15 +37,22 @@ def draw_valleys(result: Mapping[str, Any], ax: Axes | None = None) -> Axes:
     for (steps, trials), colour in zip(groups.items(), colours, strict=True):
         scored = [trial for trial in trials if not trial["diverged"]]
         scores = [trial["score"] for trial in scored]
-        ax.plot([trial["peak"] for trial in scored], scores, "o-", color=colour, ms=4, label=f"{steps:,} updates")
+        ax.plot(
+            [trial["peak"] for trial in scored],
+            scores,
+            "o-",
+            color=colour,
+            ms=4,
+            label=f"{steps:,} {result['step_name']}",
+        )
         if scores:  # Scores up to the best are of runs that trained; those after it may be astronomical.
             shown += scores[: int(np.argmin(sign * np.array(scores))) + 1]
     if diverged := [trial["peak"] for trials in groups.values() for trial in trials if trial["diverged"]]:
         edge = [0.03 if result["maximize"] else 0.97] * len(diverged)
         ax.plot(diverged, edge, "x", color="crimson", transform=ax.get_xaxis_transform(), label="diverged")
     if result["interval"]:
-        ax.axvspan(*result["interval"], color=ACCENT, alpha=0.12, lw=0, label="about as good")
-        ax.axvline(result["peak"], color=ACCENT, label=f"best for {result['steps']:,}: {result['peak']:g}")
+        ax.axvspan(*result["interval"], color=ACCENT, alpha=0.12, lw=0, label="holds the best, 9 times in 10")
+        ax.axvline(result["peak"], color=ACCENT, label=f"use for {result['steps']:,}: {result['peak']:g}")
     if shown:
         fit_range(ax, min(shown), max(shown))
     direction = "higher" if result["maximize"] else "lower"

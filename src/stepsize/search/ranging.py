@@ -5,25 +5,27 @@ import os
 import tempfile
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from stepsize.schedules import Schedule, arguments, cyclical, one_cycle, piecewise
 from stepsize.schedules.lengths import Length
-from stepsize.search.model.valley import Floats
-from stepsize.search.model.verdict import rounded
-from stepsize.search.settings import DEFAULT_SHAPE
-from stepsize.trials.running import Train, call
+from stepsize.search.model.observations import Floats, Job
+from stepsize.search.model.posterior import after_sweep
+from stepsize.search.settings import DEFAULT_RECIPE, rounded
+from stepsize.trials import breakdown
+from stepsize.trials.running import HARMLESS_PEAK, Train, call, may_be_divergence
 from stepsize.trials.trial import Trial, TrialNotObeyedError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _KNEE = 0.9  # The share of the loss's whole fall that marks where a higher rate stops paying.
-_ABOVE_KNEE, _BELOW_EDGE = 0.25, 3.0  # Octaves. The suggestion is the lower of the two.
+_USUAL_RUN = 20  # Sweeps.
+_DRAWS = 1024
 _SMOOTHING = ((0.011, 8.0), (0.04, 7.0))  # A width as a share of the sweep, and the fall it needs in its own noise.
 _BOUND_RATIO = 4.0
 
@@ -40,6 +42,7 @@ class RangeTestResult:
         bounds: The lower and upper rate for cyclical and one-cycle schedules.
         reason: Why there is no suggestion, or None.
         updates: The updates spent.
+        run_steps: The length of the run that the suggestion is for, if it was given.
     """
 
     rates: tuple[float, ...]
@@ -49,6 +52,7 @@ class RangeTestResult:
     divergence: float | None = None
     bounds: tuple[float, float] | None = None
     reason: str | None = None
+    run_steps: int | None = None
 
     @property
     def conclusive(self) -> bool:
@@ -57,8 +61,8 @@ class RangeTestResult:
 
     @property
     def schedule(self) -> Schedule | None:
-        """A warm-up and linear decay at the suggested peak; resolve it with `.over(steps)`."""
-        return None if self.suggestion is None else DEFAULT_SHAPE.with_peak(self.suggestion)
+        """A warm-up and linear decay at the suggested peak, over `run_steps` if that is known."""
+        return None if self.suggestion is None else DEFAULT_RECIPE.with_peak(self.suggestion).over(self.run_steps)
 
     def cyclical(self, half_cycle: Length, **options: Any) -> Schedule:
         """Build a cyclical schedule between the bounds. `options` go to `ss.cyclical`."""
@@ -77,7 +81,7 @@ class RangeTestResult:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result as plain data."""
-        code = self.schedule and f"schedule = {self.schedule!r}.over(steps)"
+        code = self.schedule and f"schedule = {self.schedule!r}{'' if self.run_steps else '.over(steps)'}"
         return {"conclusive": self.conclusive, "code": code, **vars(self)}
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
@@ -113,6 +117,14 @@ def sweep_schedule(steps: int, start: float, end: float, mode: str) -> Schedule:
     return piecewise([(0, start), (steps - 1, end)], shape).over(steps)
 
 
+def planned_run(steps: int, run_steps: int | None, steps_per_epoch: int | None) -> Job:
+    """Describe the run that a range test of `steps` updates is to suggest a peak for."""
+    if run_steps is None:
+        return Job(_USUAL_RUN * steps)
+    run_steps = arguments.count("run_steps", run_steps)
+    return Job(run_steps, steps_per_epoch and run_steps / arguments.count("steps_per_epoch", steps_per_epoch))
+
+
 def _smoothed(losses: Floats, width: float) -> tuple[Floats, float]:
     """Return the smoothed curve, and the factor by which its noise has shrunk."""
     reach = math.ceil(3 * width)
@@ -121,23 +133,25 @@ def _smoothed(losses: Floats, width: float) -> tuple[Floats, float]:
     return np.convolve(np.pad(losses, reach, mode="symmetric"), kernel, mode="valid"), float(np.linalg.norm(kernel))
 
 
-def read_curve(
-    rates: Sequence[float], losses: Sequence[float], *, planned: int, updates: int, least_fall: float = 0.0
-) -> RangeTestResult:
-    """Find the suggestion, the divergence point and the bounds in a curve that was to have `planned` points.
+class Landmarks(NamedTuple):
+    """In octaves: where most of the loss's fall is done, its last good rate, and where it relapses, if it does."""
+
+    knee: float
+    last_good: float
+    relapse: float | None
+
+
+def landmarks(
+    rates: Sequence[float], losses: Sequence[float], planned: int, least_fall: float = 0.0
+) -> Landmarks | str:
+    """Read a curve that was to have `planned` points, or say why it shows nothing.
 
     Only differences between losses are used, so an offset or a scale changes nothing.
     """
-    curve = {"rates": tuple(rates), "losses": tuple(losses), "updates": updates}
-
-    def decline(reason: str) -> RangeTestResult:
-        warnings.warn(f"The range test has no suggestion: {reason}", stacklevel=4)
-        return RangeTestResult(**curve, reason=reason)  # type: ignore[arg-type]
-
     y, x = np.array(losses, float), np.log2(rates)
     finite = np.isfinite(y)
     if finite[:3].sum() < 2:
-        return decline("the loss is not finite even at the lowest rates. Lower start, or look for NaN in the data.")
+        return "the loss is not finite even at the lowest rates. Lower start, or look for NaN in the data."
     first = float(np.median(y[finite][: max(planned // 12, 1)]))
     extent = first - y[finite].min()
     y = np.where(finite, y - first, np.inf).clip(max=2 * extent)  # How far a loss blew up says nothing.
@@ -149,38 +163,61 @@ def read_curve(
         if (fall := -smooth.min()) > max(needed * quieter * noise, least_fall, 0):
             break
     else:
-        return decline(
+        return (
             "the loss never fell by more than its noise. Check that the model can learn, widen start and end, "
             "or use tune(), which needs no early fall."
         )
 
     lowest = int(smooth.argmin())
-    climbed = lowest + np.flatnonzero(smooth[lowest:] > smooth[lowest] + fall / 2)
-    cut_short = len(y) < planned and not finite[-1]
-    edge = int(climbed[0]) if len(climbed) else len(y) - 1 if cut_short else None
+    cut_short = len(y) < planned or not finite[-1]
+    # What follows a run that was lost is lost too, which the judge needs to see.
+    edge = breakdown.relapse(np.pad(y, (0, 3 * cut_short), constant_values=2 * extent))
+    edge = min(max(edge, lowest + 1), len(y) - 1) if edge is not None else len(y) - 1 if cut_short else None
     if edge is None and lowest == len(y) - 1 and np.interp(x[-1] - 1, x, smooth) - smooth[-1] > 0.35 * fall:
-        return decline(f"the loss is still falling fast at the highest rate, {rates[-1]:g}. Raise end.")
+        return f"the loss is still falling fast at the highest rate, {rates[-1]:g}. Raise end."
     level = -_KNEE * fall
     after = int(np.argmax(smooth <= level))
     pair = [after, max(after - 1, 0)]
     knee = float(np.interp(level, smooth[pair], x[pair]))
+    last_good = float(x[np.flatnonzero(smooth[: edge and max(edge, after + 1)] <= level)[-1]])
+    return Landmarks(knee, last_good, None if edge is None else float(x[edge]))
+
+
+def read_curve(
+    rates: Sequence[float], losses: Sequence[float], job: Job, *, run_steps: int | None, planned: int, updates: int,
+    least_fall: float = 0.0,
+) -> RangeTestResult:  # fmt: skip
+    """Suggest a peak for a job from a curve, by the model that `tune` uses."""
+    result = RangeTestResult(tuple(rates), tuple(losses), updates, run_steps=run_steps)
+    if isinstance(found := landmarks(rates, losses, planned, least_fall), str):
+        warnings.warn(f"The range test has no suggestion: {found}", stacklevel=3)
+        return replace(result, reason=found)
     # On a long flat stretch the sweep survives rates that a real run would not, so the upper bound stays near.
-    last_good = np.flatnonzero(smooth[:edge] <= level)[-1]
-    upper = rounded(min(x[last_good], knee + 2))
-    return RangeTestResult(
-        **curve,  # type: ignore[arg-type]
-        suggestion=min(rounded(min(knee + _ABOVE_KNEE, math.inf if edge is None else x[edge] - _BELOW_EDGE)), upper),
-        divergence=None if edge is None else rounded(x[edge], 3),
-        bounds=(upper / _BOUND_RATIO, upper),
+    upper = min(found.last_good, found.knee + 2)
+    steps = round(updates * planned / len(rates))
+    advice = after_sweep(job, steps, found.knee, found.relapse, _DRAWS).advice(highest=upper)
+    return replace(
+        result,
+        suggestion=rounded(advice.octave),
+        divergence=None if found.relapse is None else rounded(found.relapse, 3),
+        bounds=(rounded(upper) / _BOUND_RATIO, rounded(upper)),
     )
 
 
 def range_test(
-    train: Train, steps: int = 100, *, start: float = 1e-7, end: float = 10.0, mode: str = "exponential", seed: int = 0
+    train: Train,
+    steps: int = 100,
+    *,
+    start: float = 1e-7,
+    end: float = 10.0,
+    mode: str = "exponential",
+    seed: int = 0,
+    run_steps: int | None = None,
+    steps_per_epoch: int | None = None,
 ) -> RangeTestResult:
     """Run `train` once at a rising rate, and suggest a peak from the losses that it reports.
 
-    This is a quick look, which cannot see how the best peak depends on the length of the run; `tune` can.
+    This is a quick look: how the best peak depends on the run's length is foretold, where `tune` measures it.
 
     Args:
         train: The function that `tune` takes. It must call `trial.report(loss)` at every update.
@@ -189,13 +226,29 @@ def range_test(
         end: The last rate.
         mode: `"exponential"` or `"linear"`.
         seed: The trial's seed.
+        run_steps: The length of the run that the peak is for. Left out, it is taken to be 20 times `steps`.
+        steps_per_epoch: The updates in one pass over the data, which with `run_steps` foretells overfitting.
     """
     schedule = sweep_schedule(steps, start, end, mode)
-    with tempfile.TemporaryDirectory(prefix="stepsize-") as folder:
-        trial = Trial(schedule, seed, folder, scratch=True)
-        call(train, trial)
+    planned_run(steps, run_steps, steps_per_epoch)
+    trial = _run(train, schedule, seed)
     if not trial.losses:
         raise TrialNotObeyedError("train() reported no loss: a range test needs trial.report(loss) at every update.")
     trial._check_obeyed(diverged=trial.stopped or not math.isfinite(trial.losses[-1]))
-    count = len(trial.losses)
-    return read_curve(schedule(range(count)).tolist(), trial.losses, planned=trial.steps, updates=count)
+    count, job = len(trial.losses), planned_run(steps, run_steps, steps_per_epoch or trial.steps_per_epoch)
+    rates = schedule(range(count)).tolist()
+    return read_curve(rates, trial.losses, job, run_steps=run_steps, planned=trial.steps, updates=count)
+
+
+def _run(train: Train, schedule: Schedule, seed: int) -> Trial:
+    """Run a sweep. An error in it counts as divergence if as many updates go through at a peak that does nothing."""
+    with tempfile.TemporaryDirectory(prefix="stepsize-") as folder:
+        trial = Trial(schedule, seed, Path(folder, "sweep"), scratch=True)
+        try:
+            call(train, trial)
+        except Exception as error:
+            if not (trial.losses and may_be_divergence(error)):
+                raise
+            call(train, Trial(schedule.with_peak(HARMLESS_PEAK / 2), seed, Path(folder, "control"), scratch=True))
+            trial.stopped = True
+    return trial

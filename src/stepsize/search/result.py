@@ -1,23 +1,31 @@
 """What `tune` returns."""
 
+import math
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stepsize.schedules import Schedule
 from stepsize.schedules.files import SYNTAXES, save
-from stepsize.search.model.verdict import decide, doubt
+from stepsize.search import costs, evidence, verdict
+from stepsize.search.direction import direction
+from stepsize.search.model.posterior import Advice
+from stepsize.search.progress import duration
 from stepsize.search.settings import Settings
 from stepsize.trials.record import TrialRecord
+from stepsize.trials.trial import Trial
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_DRAWS = 1024
+_USUAL_TRIALS = 10
+
 
 class Candidate(NamedTuple):
-    """A shape at its own best peak, and the best score of its longest trials."""
+    """A schedule at its own best peak, and the best score of its longest trials."""
 
     schedule: Schedule
     score: float
@@ -30,12 +38,13 @@ class TuneResult:
     Attributes:
         schedule: The schedule for the full run. None if the search was inconclusive, like the next three.
         peak: Its peak.
-        interval: The range of peaks that are about as good as the best.
-        drift: The factor by which the best peak was changing with each doubling of the length.
+        interval: Where the best peak lies, nine times in ten.
+        drift: The factor by which the best peak is expected to change if the run were twice as long.
         reason: Why the search was inconclusive, or None.
-        candidates: Each shape that was compared, the best first.
+        maximize: Whether higher scores were taken to be better.
+        candidates: Each schedule that was compared, the best first.
         trials: The finished trials, in the order in which they were asked for.
-        interrupted: Whether the search ended before its plan did.
+        interrupted: Whether the search was stopped before its end.
     """
 
     settings: Settings
@@ -45,9 +54,10 @@ class TuneResult:
     interval: tuple[float, float] | None = None
     drift: float | None = None
     reason: str | None = None
+    maximize: bool = False
     candidates: tuple[Candidate, ...] = ()
     interrupted: bool = False
-    shape: int = 0
+    recipe: int = 0
 
     @property
     def conclusive(self) -> bool:
@@ -56,23 +66,44 @@ class TuneResult:
 
     @property
     def cost(self) -> float:
-        """The updates spent, in full runs."""
-        return sum(trial.updates for trial in self.trials) / self.settings.steps
+        """What the trials cost, in full runs: their updates, and the time to start and score each where it matters."""
+        measured = costs.measure(self.trials, self.settings.steps)
+        return measured.of(self.trials) / (self.settings.steps + measured.overhead)
+
+    @property
+    def updates(self) -> int:
+        """The updates that the trials took."""
+        return sum(trial.updates for trial in self.trials)
+
+    @property
+    def seconds(self) -> float:
+        """The time that they took, added up."""
+        return sum(trial.seconds for trial in self.trials)
+
+    @property
+    def metric(self) -> str | None:
+        """The score's name, if it has one."""
+        return self.settings.metric or next(filter(None, (trial.metric for trial in self.trials)), None)
 
     @property
     def code(self) -> str | None:
         """The line of Python that builds the schedule."""
         return f"schedule = {self.schedule!r}" if self.schedule else None
 
+    def trial(self) -> Trial:
+        """Return the full run, as a trial for the training function."""
+        trial = Trial(self._recommended(), self.settings.seed)
+        trial.steps_per_epoch = self.settings.steps_per_epoch
+        return trial
+
     def to_dict(self) -> dict[str, Any]:
         """Return the result as plain data."""
-        fields = ("conclusive", "reason", "peak", "interval", "drift", "cost", "interrupted", "code")
+        fields = ("conclusive", "reason", "peak", "interval", "drift", "cost", "updates", "seconds", "interrupted")
         return {
             "schedule": self.schedule and str(self.schedule),
-            **{name: getattr(self, name) for name in fields},
-            **{name: getattr(self.settings, name) for name in ("steps", "seed", "metric", "maximize")},
-            "shapes": [str(shape) for shape in self.settings.shapes],
-            "shape": self.shape,
+            **{name: getattr(self, name) for name in (*fields, "code", "metric", "maximize", "recipe")},
+            **{name: getattr(self.settings, name) for name in ("steps", "step_name", "seed")},
+            "recipes": [str(recipe) for recipe in self.settings.recipes],
             "candidates": [{"schedule": str(schedule), "score": score} for schedule, score in self.candidates],
             "trials": [{**asdict(trial), "diverged": trial.diverged} for trial in self.trials],
         }
@@ -83,49 +114,90 @@ class TuneResult:
 
         return draw_valleys(self.to_dict(), ax)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a self-contained `.html` report, the plot as `.png` or `.svg`, or the schedule as a schedule file."""
-        if Path(path).suffix.lower() not in SYNTAXES:
+    def save(self, path: str | os.PathLike[str], *, command: str | None = None) -> None:
+        """Write a self-contained `.html` report, the plot as `.png` or `.svg`, or the schedule as a schedule file.
+
+        Args:
+            path: The file.
+            command: A command line for the report to show, in place of the line of Python.
+        """
+        if Path(path).suffix.lower() in SYNTAXES:
+            save(self._recommended(), path)
+        else:
             from stepsize.report.pages import save_tuning
 
-            save_tuning(self.to_dict(), Path(path))
-        elif self.schedule is None:
-            raise ValueError(f"There is no schedule to save, because {self.reason}")
-        else:
-            save(self.schedule, path)
+            save_tuning(self.to_dict() | {"code": command or self.code}, Path(path))
+
+    def _start_up_share(self) -> float:
+        overhead = costs.measure(self.trials, self.settings.steps).for_planning(self.settings.steps).overhead
+        return overhead / (self.settings.steps + overhead)
+
+    def _recommended(self) -> Schedule:
+        if self.schedule is None:
+            raise ValueError(f"There is no schedule, because {self.reason}")
+        return self.schedule
 
     def __repr__(self) -> str:
-        spent = f"{len(self.trials)} trial{'s' * (len(self.trials) != 1)} cost {self.cost:.2f} full runs"
+        spent = f"{len(self.trials)} trial{'s' * (len(self.trials) != 1)} cost {self.cost:.2f} full runs: "
+        spent += f"{self.updates:,} {self.settings.step_name}" + f" in {duration(self.seconds)}" * bool(self.seconds)
         spent += "; the search ended early." if self.interrupted else "."
+        if (share := self._start_up_share()) * _USUAL_TRIALS > self.cost and not self.interrupted:
+            needed = math.ceil(share * _USUAL_TRIALS + 1)
+            spent += f" Starting takes {share:.0%} of a run, which left room for few trials: budget={needed} buys more."
         if self.interval is None:
             return f"Inconclusive: {self.reason}\n{spent}"
         low, high = self.interval
-        aim = f"{'highest' if self.settings.maximize else 'lowest'} {self.settings.metric or 'score'}"
-        return f"Best peak {self.peak:g} for the {aim}; {low:g} to {high:g} is about as good.\n{spent}\n{self.code}"
+        aim = f"{'highest' if self.maximize else 'lowest'} {self.metric or 'score'}"
+        sure = f"the best lies between {low:g} and {high:g}, nine times in ten"
+        return f"Use peak {self.peak:g} for the {aim}; {sure}.\n{spent}\n{self.code}"
 
 
 def conclude(settings: Settings, trials: Sequence[TrialRecord], *, interrupted: bool = False) -> TuneResult:
     """Turn finished trials into a result."""
     trials = tuple(sorted(trials, key=lambda trial: trial.number))
-    points = [settings.points(trials, shape) for shape in range(len(settings.shapes))]
-    doubts = [doubt(some, settings.planner(shape), settings.maximize) for shape, some in enumerate(points)]
-    verdicts = {shape: decide(points[shape], settings.planner(shape)) for shape, why in enumerate(doubts) if not why}
-    if not verdicts:
-        return TuneResult(settings, trials, reason=doubts[0], interrupted=interrupted)
+    own = evidence.by_recipe(settings, trials)
+    reasons = [verdict.lack_of_scores(settings, some) for some in own]
+    result = TuneResult(settings, trials, reason=reasons[0], maximize=bool(settings.maximize), interrupted=interrupted)
+    if not (scored := [recipe for recipe, reason in enumerate(reasons) if not reason]):
+        return result
 
-    # Scores compare only at one length: the longest that every shape has reached.
-    shared = set.intersection(*({point.steps for point in points[shape]} for shape in verdicts))
-    scores = {
-        shape: min(point.score for point in points[shape] if not shared or point.steps == max(shared))
-        for shape in verdicts
-    }
-    ranking = sorted(verdicts, key=scores.__getitem__)
+    maximize, which_way, _ = direction(settings, own[scored[0]], final=True)
+    advice: dict[int, Advice] = {}
+    for recipe in scored:
+        posterior = evidence.posterior(settings, own[recipe], maximize, _DRAWS)
+        advice[recipe] = posterior.advice(*settings.bounds[recipe])
+        doubt = verdict.doubt(posterior, advice[recipe], settings.bounds[recipe][0])
+        # Noise has no direction either, and is the more useful thing to say.
+        reasons[recipe] = doubt if doubt is verdict.NO_EFFECT else which_way or doubt
+    if not (sound := [recipe for recipe in scored if not reasons[recipe]]):
+        return replace(result, reason=reasons[scored[0]], maximize=maximize)
+
+    scores = _best_scores({recipe: own[recipe] for recipe in sound}, maximize)
+    ranking = sorted(sound, key=scores.__getitem__, reverse=maximize)
     candidates = tuple(
-        Candidate(settings.shapes[shape].with_peak(verdicts[shape].peak), scores[shape] * (-1) ** settings.maximize)
-        for shape in ranking
+        Candidate(settings.recipes[recipe].with_peak(settings.peak_at(advice[recipe].octave)), scores[recipe])
+        for recipe in ranking
     )
-    best = verdicts[ranking[0]]
-    return TuneResult(
-        settings, trials, candidates[0].schedule, **vars(best), candidates=candidates, interrupted=interrupted,
-        shape=ranking[0],
-    )  # fmt: skip
+    octave, (low, high), drift, _ = advice[ranking[0]]
+    return replace(
+        result,
+        schedule=candidates[0].schedule,
+        peak=settings.peak_at(octave),
+        interval=(settings.peak_at(low), settings.peak_at(high)),
+        drift=2**drift,
+        reason=None,
+        maximize=maximize,
+        candidates=candidates,
+        recipe=ranking[0],
+    )
+
+
+def _best_scores(trials: dict[int, tuple[TrialRecord, ...]], maximize: bool) -> dict[int, float]:
+    """Scores compare only at one length: the longest at which every recipe has one."""
+    shared = set.intersection(*({trial.steps for trial in own if not trial.diverged} for own in trials.values()))
+    return {
+        recipe: (max if maximize else min)(
+            trial.score for trial in own if trial.score is not None and trial.steps == max(shared, default=trial.steps)
+        )
+        for recipe, own in trials.items()
+    }

@@ -11,24 +11,31 @@ from pathlib import Path
 from typing import Any, Self
 
 from stepsize.schedules import Schedule, arguments
+from stepsize.search import costs, evidence, verdict
+from stepsize.search.direction import direction
 from stepsize.search.journal import identity
-from stepsize.search.journal.file import Contents, Journal
-from stepsize.search.model.planner import LEAST_UPDATES
-from stepsize.search.model.verdict import rounded
+from stepsize.search.journal.file import Contents, Journal, JournalError
+from stepsize.search.model.planner import Planner, Step
 from stepsize.search.result import TuneResult, conclude
-from stepsize.search.settings import Settings, read_shapes
-from stepsize.trials.record import Outcome, Request, TrialRecord, higher_is_better, outcome_of, score_of
+from stepsize.search.settings import Settings, read_recipes
+from stepsize.trials.record import Outcome, Request, TrialRecord, outcome_of
 from stepsize.trials.trial import LOG, Trial
 
-_FEWEST_STEPS = 20
+_FEWEST = {"updates": (20, 60), "epochs": (5, 10)}  # In the full run, and to spend on each recipe.
+_SHORTEST = 4  # Updates.
+_DRAWS = 384
+_MOST_SCOUTS = 10
+_TIME_MARGIN = 0.9
+_UNTIMED_UPDATES = 1000  # Planning for so few keeps the first trials, which set the pace, short.
 
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """What a search expects to run: `rows` of (trials, updates each). Trials that surprise it change the plan."""
+    """What a search expects to run: `rows` of (trials, length of each). Trials that surprise it change the plan."""
 
     steps: int
     rows: tuple[tuple[int, int], ...]
+    step_name: str = "updates"
 
     @property
     def cost(self) -> float:
@@ -36,8 +43,8 @@ class Plan:
         return sum(count * steps for count, steps in self.rows) / self.steps
 
     def __repr__(self) -> str:
-        rows = (f"{count:>3} trials of {steps:,} updates" for count, steps in self.rows)
-        return "\n".join([*rows, f"In all {self.cost:.2f} full runs of {self.steps:,} updates."])
+        rows = (f"{count:>3} trial{'s' * (count != 1)} of {steps:,} {self.step_name}" for count, steps in self.rows)
+        return "\n".join([*rows, f"In all {self.cost:.2f} full runs of {self.steps:,} {self.step_name}."])
 
 
 class Search:
@@ -68,28 +75,28 @@ class Search:
         maximize: bool | None = None,
         metric: str | None = None,
         start: float | None = None,
+        steps_per_epoch: int | None = None,
+        whole_epochs: bool = False,
+        max_peak: float | None = None,
         workers: int = 1,
         journal: str | os.PathLike[str] | None = None,
         job: Callable[..., Any] | None = None,
         same_job: bool = False,
     ) -> None:
         steps, budget = arguments.count("steps", steps), arguments.positive("budget", budget)
-        shapes = tuple(shape.over(steps) for shape in read_shapes(schedule))
-        maximize = higher_is_better(metric) if maximize is None else bool(maximize)
-        self.settings = Settings(steps, shapes, int(seed), maximize, metric, start and float(start))
-        self.updates = math.floor(round(budget * steps, 6))
-        """The most updates that all the trials together may take."""
-        if steps < _FEWEST_STEPS or self.updates < LEAST_UPDATES * len(shapes):
-            raise ValueError(
-                f"Too few updates to tune: steps={steps:,} at budget={budget:g} allows {self.updates:,}. A search "
-                f"needs a run of {_FEWEST_STEPS} and {LEAST_UPDATES * len(shapes)} to spend: raise steps or budget."
-            )
-        self._planners = [self.settings.planner(i, arguments.count("workers", workers)) for i in range(len(shapes))]
+        recipes = tuple(_over(recipe, steps, steps_per_epoch) for recipe in read_recipes(schedule))
+        self.settings = Settings(
+            steps, recipes, int(seed), maximize if maximize is None else bool(maximize), metric, start and float(start),
+            steps_per_epoch, whole_epochs, max_peak and float(max_peak),
+        )  # fmt: skip
+        self._budget, self._width = budget, arguments.count("workers", workers)
+        self._check_budget()
         self._job, self._journal = job, None
         self._scratch: Path | None = None
         self._state = Contents(self.settings, {})
+        self._identity = identity.of_job(job) if job and journal is not None and not same_job else {}
         if journal is not None:
-            digests = identity.of_job(job) if job else {}
+            digests = self._identity or (identity.of_job(job) if job else {})
             self._journal = Journal(Path(journal), self.settings, digests, same_job=same_job)
             self._state = self._journal.contents
 
@@ -98,54 +105,97 @@ class Search:
         """The finished trials."""
         return [trial for _, trial in sorted(self._state.trials.items())]
 
+    @property
+    def waiting(self) -> list[Request]:
+        """The trials that have been asked for and not told of."""
+        return [request for request in self._state.requests if request.number not in self._state.trials]
+
+    @property
+    def journal_path(self) -> Path | None:
+        """Where the trials are recorded."""
+        return self._journal.path if self._journal else None
+
     def plan(self) -> Plan:
         """Return the trials that a fresh search expects to run, and their cost."""
-        shapes = len(self._planners)
-        rows = self._planners[0].outline(self.updates // shapes)
-        return Plan(self.settings.steps, tuple((count * shapes, steps) for steps, count in rows))
+        recipes, settings = len(self.settings.recipes), self.settings
+        rows = self._planner(0, 0.0).outline(self._budget * settings.steps / recipes, evidence.guess(settings, ()))
+        return Plan(settings.steps, tuple((count * recipes, steps) for count, steps in rows), settings.step_name)
 
-    def ask(self, most_updates: int | None = None) -> list[Trial]:
+    def outlook(self) -> costs.Outlook:
+        """Return how much of the budget is spent, and how long the rest should take."""
+        measured = costs.measure(trials := self.trials, self.settings.steps)
+        measured = measured.for_planning(self.settings.steps)
+        total = self._budget * (self.settings.steps + measured.overhead)
+        return costs.Outlook(measured.of(trials), total, measured.pace and measured.pace / min(self._width, 3))
+
+    def ask(self, most_updates: int | None = None, *, seconds: float = math.inf) -> list[Trial]:
         """Return the trials whose scores are awaited; they can all run at once. None are left at the end.
 
         Args:
-            most_updates: Plan as if only this many updates were left, when time is short.
+            most_updates: Plan as if only this many updates were left.
+            seconds: Plan to end within this time.
         """
-        left = self.updates - sum(trial.updates for trial in self.trials)
-        waiting = self._waiting()
-        if waiting and sum(request.steps for request in waiting) > left:
+        spent, total, pace = self.outlook()
+        left = min(total - spent + 1e-6, math.inf if most_updates is None else most_updates)
+        if seconds < math.inf:
+            left = min(left, _TIME_MARGIN * seconds / pace if pace else _UNTIMED_UPDATES)
+        waiting = self.waiting
+        if sum(request.steps for request in waiting) > total - sum(trial.updates for trial in self.trials) + 1e-6:
             raise ValueError("The journal has trials under way that this budget cannot pay for: raise the budget.")
         if not waiting:
-            waiting = self._next_round(left if most_updates is None else min(left, most_updates))
+            waiting = self._next_round(left)
             if self._journal and waiting:
                 self._journal.add_round(waiting)
             elif self._journal and not self._state.finished:
                 self._journal.finish()
             self._state.requests += waiting
             self._state.finished = not waiting
-        if self._journal and waiting:
+        if self._journal:
             self._journal.make_room(len(waiting))
-        return [self.trial(request.number) for request in waiting]
+        return [self.trial_for(request) for request in waiting]
 
     def trial(self, number: int) -> Trial:
         """Return a fresh copy of an awaited trial."""
-        request = self._awaited(number)
-        schedule = self.settings.shapes[request.shape].with_peak(request.peak).shrink(request.steps)
-        return Trial(schedule, self.settings.seed, self._folder() / f"{number:03}", number=number, scratch=True)
+        return self.trial_for(self._awaited(number))
 
-    def tell(self, trial: Trial | int, score: Any) -> None:
-        """Record the score of a trial, given itself or its number.
+    def trial_for(self, request: Request) -> Trial:
+        """Return the trial that a request describes."""
+        schedule = self.settings.recipes[request.recipe].with_peak(request.peak).shrink(request.steps)
+        trial = Trial(schedule, self.settings.seed, self._folder(request.number), number=request.number, scratch=True)
+        trial.steps_per_epoch = self.settings.steps_per_epoch
+        return trial
+
+    def tell(self, trial: Trial | int, score: Any, seconds: float = 0.0) -> TrialRecord:
+        """Record the score of a trial, given itself or its number, and the time that it took if that is to count.
 
         Give NaN for a run that diverged. Do not tell of one that crashed: ask again, and run it again.
         """
-        trial = trial if isinstance(trial, Trial) else self.trial(trial)
-        request = self._awaited(trial.number)
+        request = self._awaited(trial.number if isinstance(trial, Trial) else trial)
         if not isinstance(score, Outcome):
-            score = outcome_of(trial, math.nan if trial.stopped else score_of(score, self.settings.metric), 0.0)
+            run = trial if isinstance(trial, Trial) else self.trial_for(request)
+            score = outcome_of(run, score, self.settings.metric, seconds)
         record = TrialRecord(**vars(request), **vars(score))
+        if self._identity and self._job and (changed := identity.changes(self._identity, identity.of_job(self._job))):
+            raise JournalError(
+                f"{changed[0]} was edited while the search ran, so trial {record.number} is not recorded. Undo the "
+                "edit to go on, or start afresh. If it cannot affect the scores, pass same_job=True."
+            )
         if self._journal:
             self._journal.add_trial(record)
         self._state.trials[record.number] = record
-        _clear(self._folder() / f"{record.number:03}")
+        self.clear_folder(record.number)
+        return record
+
+    def clear_folder(self, number: int) -> None:
+        """Remove a trial's checkpoints, which would fill a disk, and keep only its log."""
+        folder = self._folder(number)
+        for path in set(folder.glob("*")) - {folder / LOG}:
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink(missing_ok=True)
+        with suppress(OSError):
+            folder.rmdir()
 
     def result(self) -> TuneResult:
         """Return the best answer so far."""
@@ -164,42 +214,68 @@ class Search:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _waiting(self) -> list[Request]:
-        return [request for request in self._state.requests if request.number not in self._state.trials]
-
     def _awaited(self, number: int) -> Request:
-        for request in (waiting := self._waiting()):
+        for request in (waiting := self.waiting):
             if request.number == number:
                 return request
         raise ValueError(f"Trial {number} is not awaited; these are: {[request.number for request in waiting]}.")
 
-    def _next_round(self, left: int) -> list[Request]:
-        trials, shapes = self.trials, len(self._planners)
-        if len({trial.shape for trial in trials}) > 1:  # Plan as if none had stopped early, so lengths stay alike.
-            left = min(left, self.updates - sum(trial.steps for trial in trials))
-        number = max([*self._state.trials, *(request.number for request in self._state.requests)], default=-1) + 1
-        points = [self.settings.points(trials, shape) for shape in range(shapes)]
-        rounds = [
-            planner.next_round(some, left // shapes) for planner, some in zip(self._planners, points, strict=True)
+    def _check_budget(self) -> None:
+        settings, name = self.settings, "epochs" if self.settings.whole_epochs else "updates"
+        length, (shortest, least) = settings.steps // settings.unit, _FEWEST[name]
+        if length < shortest:
+            raise ValueError(f"A run of {length} {name} is too short to tune: it takes {shortest}. Raise steps.")
+        if round(self._budget * length, 6) < (least := least * len(settings.recipes)):
+            raise ValueError(
+                f"A search needs {least} {name} to spend, and budget={self._budget:g} for a run of {length:,} "
+                f"allows {math.floor(self._budget * length):,}: pass budget={math.ceil(10 * least / length) / 10:g}."
+            )
+
+    def _planner(self, recipe: int, overhead: float) -> Planner:
+        settings = self.settings
+        shortest = settings.unit if settings.whole_epochs else _SHORTEST
+        return Planner(settings.steps, self._width, settings.bounds[recipe], settings.unit, shortest, overhead)
+
+    def _next_round(self, left: float) -> list[Request]:
+        settings, trials = self.settings, self.trials
+        own = evidence.by_recipe(settings, trials)
+        overhead = costs.measure(trials, settings.steps).for_planning(settings.steps).overhead
+        if own[1:]:  # Plan as if none had stopped early, so that the recipes' lengths stay alike.
+            left -= sum(trial.steps - trial.updates for trial in trials)
+        maximize, doubt, is_settled = direction(settings, own[0])
+        if doubt and is_settled:
+            return []
+        share = left / len(own)
+        rounds = [self._round_of(self._planner(i, overhead), some, maximize, share) for i, some in enumerate(own)]
+        if doubt and len(own[0]) < _MOST_SCOUTS:  # Scout both ways up, before any longer trial is spent on one.
+            both = rounds[0][:1] + self._round_of(self._planner(0, overhead), own[0], not maximize, share / 2)[:1]
+            rounds[0] = [step for step in both if step.steps == max(trial.steps for trial in own[0])] or rounds[0]
+        # Recipes move to a longer length together: those that are ready wait for the others.
+        shortest = min((steps[0].steps for steps in rounds if steps), default=0)
+        wanted = [(i, step) for i, steps in enumerate(rounds) for step in steps if steps[0].steps == shortest]
+        first = max([*self._state.trials, *(request.number for request in self._state.requests)], default=-1) + 1
+        return [
+            Request(number, recipe, settings.peak_at(step.octave, 3), step.steps)
+            for number, (recipe, step) in enumerate(wanted, first)
         ]
-        # Shapes move to a longer length together: those that are ready wait for the others.
-        shortest = min((steps for steps, octaves in rounds if octaves), default=0)
-        wanted = [(shape, octave) for shape, (n, octaves) in enumerate(rounds) if n == shortest for octave in octaves]
-        return [Request(number + i, shape, rounded(octave, 3), shortest) for i, (shape, octave) in enumerate(wanted)]
 
-    def _folder(self) -> Path:
-        if self._journal:
-            return self._journal.trial_folders
-        self._scratch = self._scratch or Path(tempfile.mkdtemp(prefix="stepsize-"))
-        return self._scratch
+    def _round_of(self, planner: Planner, trials: tuple[TrialRecord, ...], maximize: bool, left: float) -> list[Step]:
+        if trials and (left < max(trial.steps for trial in trials) or verdict.dead_end(self.settings, trials)):
+            return []
+        if len(trials) <= 2:
+            done = [Step(trial.steps, math.log2(trial.peak)) for trial in trials]
+            opening = planner.opening(left, evidence.guess(self.settings, trials), done)
+            return opening[: max(int(left // opening[0].steps), 1)]
+        return planner.next_round(evidence.posterior(self.settings, trials, maximize, _DRAWS), left)
+
+    def _folder(self, number: int) -> Path:
+        if not (self._journal or self._scratch):
+            self._scratch = Path(tempfile.mkdtemp(prefix="stepsize-"))
+        return (self._journal.trial_folders if self._journal else self._scratch or Path()) / f"{number:03}"
 
 
-def _clear(folder: Path) -> None:
-    """Remove a finished trial's checkpoints, which would fill a disk, and keep only its log."""
-    for path in set(folder.glob("*")) - {folder / LOG}:
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            path.unlink(missing_ok=True)
-    with suppress(OSError):
-        folder.rmdir()
+def _over(recipe: Schedule, steps: int, steps_per_epoch: int | None) -> Schedule:
+    """Resolve a recipe over the run. It is given the length of an epoch only if it needs one."""
+    with suppress(ValueError):
+        return recipe.over(steps)
+    return recipe.over(steps, steps_per_epoch=steps_per_epoch)

@@ -7,41 +7,76 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from stepsize.schedules import Schedule, linear, parse
+from stepsize.schedules import Schedule, arguments, linear, parse
 from stepsize.schedules.data import from_data, to_data
-from stepsize.search.model.planner import HIGHEST, LOWEST, Planner
-from stepsize.search.model.points import Point, without_luck
-from stepsize.trials.record import TrialRecord
+from stepsize.search.model.posterior import HIGHEST, LOWEST
 
-DEFAULT_SHAPE = linear(warmup="20%")
-"""Of the shapes measured on the benchmark's design jobs, the best on average and the most forgiving."""
+DEFAULT_RECIPE = linear(warmup="20%")
+"""Of the schedules measured on the benchmark's jobs, the best on average and the most forgiving."""
+BINDING = ("steps", "recipes", "seed", "metric", "whole_epochs")
+"""The settings that decide what a trial scores. The others may change while a search goes on."""
 
 
-def read_shapes(given: Any) -> list[Schedule]:
-    """Read the `schedule=` argument of a search: nothing, one shape or several."""
+def read_recipes(given: Any) -> list[Schedule]:
+    """Read the `schedule=` argument of a search: nothing, one schedule or several."""
     if not isinstance(given, Sequence) or isinstance(given, str):
-        return [DEFAULT_SHAPE if given is None else parse(given)]
+        return [DEFAULT_RECIPE if given is None else parse(given)]
     if not given:
-        raise ValueError("schedule=[] is empty: give at least one shape, or leave it out.")
-    return [parse(shape) for shape in given]
+        raise ValueError("schedule=[] is empty: give at least one schedule, or leave it out.")
+    return [parse(recipe) for recipe in given]
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The run's length, the shapes to compare (each over that length), and how to read scores."""
+    """The arguments of a search that a journal keeps. A recipe is a schedule over the full run whose peak is tuned."""
 
     steps: int
-    shapes: tuple[Schedule, ...]
+    recipes: tuple[Schedule, ...]
     seed: int = 0
-    maximize: bool = False
+    maximize: bool | None = None
     metric: str | None = None
     start: float | None = None
+    steps_per_epoch: int | None = None
+    whole_epochs: bool = False
+    max_peak: float | None = None
 
     def __post_init__(self) -> None:
         if self.start is not None and not 2**LOWEST <= self.start <= 2**HIGHEST:
             raise ValueError(f"start={self.start} is a guess of the best peak: give a rate such as 3e-4.")
-        for shape in self.shapes:
-            shape.with_peak(2**HIGHEST)
+        if self.steps_per_epoch is not None:
+            arguments.count("steps_per_epoch", self.steps_per_epoch)
+        if self.steps % self.unit:
+            raise ValueError(f"steps={self.steps} is no whole number of epochs of steps_per_epoch={self.unit}.")
+        for recipe, (lowest, highest) in zip(self.recipes, self.bounds, strict=True):
+            if highest < lowest + 4:
+                least = 2.0 ** (lowest + 4)
+                raise ValueError(f"max_peak={2**highest:g} leaves no room to tune {recipe}: allow {least:.2g} or more.")
+            recipe.with_peak(2**highest)
+
+    @property
+    def unit(self) -> int:
+        """What the length of every trial is a multiple of."""
+        return self.steps_per_epoch or 1 if self.whole_epochs else 1
+
+    @property
+    def counts_epochs(self) -> bool:
+        """Whether `steps` are epochs, of an unknown number of updates each."""
+        return self.whole_epochs and self.steps_per_epoch is None
+
+    @property
+    def step_name(self) -> str:
+        """What `steps` counts."""
+        return "epochs" if self.counts_epochs else "updates"
+
+    @cached_property
+    def bounds(self) -> list[tuple[float, float]]:
+        """For each recipe, the lowest and the highest octave that its peak may have."""
+        highest = HIGHEST if self.max_peak is None else math.log2(arguments.positive("max_peak", self.max_peak))
+        return [(_lowest_octave(recipe), min(highest, HIGHEST)) for recipe in self.recipes]
+
+    def peak_at(self, octave: float, digits: int = 2) -> float:
+        """Return the peak at an octave, as a person would write it."""
+        return min(rounded(octave, digits), self.max_peak or math.inf)
 
     def to_data(self) -> dict[str, Any]:
         """Return the settings as a journal holds them."""
@@ -50,38 +85,18 @@ class Settings:
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Settings":
         """Read the settings from a journal."""
-        return cls(**{**data, "shapes": tuple(map(from_data, data["shapes"]))})
-
-    @cached_property
-    def _lowest(self) -> list[float]:
-        return [_lowest_octave(shape) for shape in self.shapes]
-
-    def planner(self, shape: int, width: int = 1) -> Planner:
-        """Return the planner for one of the shapes."""
-        return Planner(self.steps, width, None if self.start is None else math.log2(self.start), self._lowest[shape])
-
-    def points(self, trials: Sequence[TrialRecord], shape: int) -> list[Point]:
-        """Return one shape's trials as the model sees them."""
-        own = sorted((trial for trial in trials if trial.shape == shape), key=lambda trial: (trial.steps, trial.peak))
-        points = [
-            Point(
-                round(64 * math.log2(trial.peak)) / 64,  # Undoes the rounding of the peak.
-                trial.steps,
-                math.inf if trial.score is None else -trial.score if self.maximize else trial.score,
-                math.inf if trial.training_loss is None else trial.training_loss,
-            )
-            for trial in own
-        ]
-        untrained = [loss for trial in own[:3] for loss in trial.curve if loss is not None]  # At the lowest peaks.
-        if len(set(untrained)) < 2:
-            return points
-        return without_luck(points, too_high=max(untrained) + 4 * (max(untrained) - min(untrained)))
+        return cls(**{**data, "recipes": tuple(map(from_data, data["recipes"]))})
 
 
-def _lowest_octave(shape: Schedule) -> float:
-    """A fixed floor in a shape that has no peak rules out the peaks below it."""
+def rounded(octave: float, digits: int = 2) -> float:
+    """Return the rate at an octave, to a few digits."""
+    return float(f"{2.0**octave:.{digits}g}")
+
+
+def _lowest_octave(recipe: Schedule) -> float:
+    """A fixed floor in a recipe that has no peak rules out the peaks below it."""
     for octave in range(int(LOWEST), int(HIGHEST)):
         with suppress(ValueError):
-            shape.with_peak(0.99 * 2.0**octave)
+            recipe.with_peak(0.95 * 2.0**octave)
             return float(octave)
     return HIGHEST

@@ -13,10 +13,9 @@ import torch
 from torch import nn
 
 from stepsize import search
-from stepsize.schedules import Schedule
 from stepsize.search import RangeTestResult, TuneResult
-from stepsize.search.ranging import read_curve, sweep_schedule
-from stepsize.search.settings import DEFAULT_RECIPE, read_recipes
+from stepsize.search.ranging import planned_run, read_curve, sweep_schedule
+from stepsize.search.settings import DEFAULT_RECIPE
 from stepsize.search.tuning import TuneOptions
 from stepsize.torch.scheduling.scheduler import Scheduler
 from stepsize.torch.training.batches import Stream
@@ -88,8 +87,9 @@ def tune(
     if epochs is not None and per_epoch is None:
         raise ValueError("The training batches have no length, so an epoch has none: pass steps=.")
     total = DEFAULT_RECIPE.over(steps, epochs=epochs, steps_per_epoch=per_epoch).total or 0
-    if (given := options.get("schedule")) is not None:
-        options["schedule"] = [_in_epochs(shape, total, per_epoch) for shape in read_recipes(given)]
+    options["steps_per_epoch"] = options.get("steps_per_epoch") or per_epoch
+    if score is None:
+        options["maximize"] = False
     if isinstance(options.get("executor"), ThreadPoolExecutor):
         raise ValueError("Threads would train one model at once: use workers=, or an executor of processes.")
     if ranks.ddp:
@@ -103,13 +103,6 @@ def tune(
     return result  # type: ignore[no-any-return]
 
 
-def _in_epochs(shape: Schedule, total: int, steps_per_epoch: int | None) -> Schedule:
-    """Give a shape the epoch's length, if it needs one."""
-    with suppress(ValueError):
-        return shape.over(total)
-    return shape.over(total, steps_per_epoch=steps_per_epoch)
-
-
 def range_test(
     model: nn.Module,
     optimizer: Optimizers,
@@ -121,6 +114,8 @@ def range_test(
     end: float = 10.0,
     mode: str = "exponential",
     seed: int = 0,
+    run_steps: int | None = None,
+    steps_per_epoch: int | None = None,
     accumulate: int = 1,
     clip: float | None = None,
     autocast: torch.dtype | bool = False,
@@ -128,12 +123,13 @@ def range_test(
     """Train briefly at a rising rate, suggest a peak, and leave the model and optimizer as they were.
 
     The loss is followed on the same four batches throughout, so the curve is free of batch noise. The arguments
-    are those of `stepsize.range_test` and of `stepsize.torch.tune`.
+    are those of `stepsize.range_test` and of `stepsize.torch.tune`; `steps_per_epoch` comes from `batches`.
     """
     loop = Loop(model, optimizer, loss, batches, accumulate=accumulate, clip=clip, autocast=autocast)
     for each in loop.optimizers:
         check_rate_sets_step(each)
     trial = Trial(schedule := sweep_schedule(steps, start, end, mode), scratch=True)
+    job = planned_run(trial.steps, run_steps, steps_per_epoch or loop.steps_per_epoch)
     every = max(trial.steps // _PROBES, 1)
     rates, curve = [], []
     with training(loop, seed) as session, suppress(TrialStopped):
@@ -157,6 +153,8 @@ def range_test(
         return read_curve(
             rates,
             curve,
+            job,
+            run_steps=run_steps,
             planned=math.ceil(trial.steps / every),
             updates=len(trial.losses),
             least_fall=_LEAST_FALL * statistics.pstdev(early) if early else 0.0,

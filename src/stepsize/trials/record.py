@@ -1,7 +1,6 @@
 """What a search keeps of a trial."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +12,6 @@ from stepsize.trials.trial import Trial
 
 _CURVE_POINTS = 100
 _LAST_SHARE = 0.2
-_HIGHER_IS_BETTER = re.compile(
-    r"(?<![a-z])(acc|accuracy|top_?[15]|f1|auc|auroc|map|m?iou|dice|bleu|rouge[12l]?|r2|psnr|ssim|reward|precision"
-    r"|recall|ndcg|mrr|exact_match|matthews|pearsonr?|spearmanr?)(?![a-z])"
-)
-_LOWER_IS_BETTER = re.compile(r"loss|err")
 
 
 @dataclass(frozen=True)
@@ -26,13 +20,13 @@ class Request:
 
     Attributes:
         number: Its place in the search, from 0.
-        shape: Which of the shapes being compared it follows.
+        recipe: Which of the schedules being compared it follows.
         peak: Its peak.
         steps: Its length.
     """
 
     number: int
-    shape: int
+    recipe: int
     peak: float
     steps: int
 
@@ -47,6 +41,9 @@ class Outcome:
         seconds: The time that it took.
         curve: The reported losses, as means over at most 100 equal stretches; None where not finite.
         training_loss: The mean of the last fifth of the reported losses.
+        steps_per_epoch: The length of an epoch, if the job told its trial.
+        present_peak: The job's own rate, likewise.
+        metric: The score's name, if it came in a dict of one.
     """
 
     score: float | None
@@ -54,6 +51,9 @@ class Outcome:
     seconds: float = 0.0
     curve: tuple[float | None, ...] = ()
     training_loss: float | None = None
+    steps_per_epoch: int | None = None
+    present_peak: float | None = None
+    metric: str | None = None
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,6 @@ class TrialRecord(Outcome, Request):
     def diverged(self) -> bool:
         """Whether the run blew up, which shows that its peak is too high."""
         return self.score is None
-
-
-def higher_is_better(metric: str | None) -> bool:
-    """Tell from a metric's name, such as `eval_accuracy`, whether to maximise it."""
-    name = (metric or "").lower()
-    return bool(_HIGHER_IS_BETTER.search(name)) and not _LOWER_IS_BETTER.search(name)
 
 
 def score_of(returned: Any, metric: str | None) -> float:
@@ -90,9 +84,10 @@ def score_of(returned: Any, metric: str | None) -> float:
         raise TypeError(f"train() returned {returned!r:.80}: return one number, or a dict with metric=.") from None
 
 
-def outcome_of(trial: Trial, score: float, seconds: float) -> Outcome:
-    """Sum up a trial that has ended with `score`."""
-    diverged = trial.stopped or not math.isfinite(score)
+def outcome_of(trial: Trial, returned: Any, metric: str | None, seconds: float = 0.0) -> Outcome:
+    """Sum up a trial, given what its training function returned."""
+    score = math.nan if trial.stopped else score_of(returned, metric)
+    diverged = not math.isfinite(score)
     losses = np.array(trial.losses)
     edges = np.linspace(0, len(losses), min(len(losses), _CURVE_POINTS) + 1).astype(int)
     with np.errstate(all="ignore"):
@@ -105,4 +100,7 @@ def outcome_of(trial: Trial, score: float, seconds: float) -> Outcome:
         seconds=seconds,
         curve=tuple(float(f"{mean:.6g}") if math.isfinite(mean) else None for mean in means.tolist()),
         training_loss=None if diverged or not len(last) else float(last.mean()),
+        steps_per_epoch=trial.steps_per_epoch,
+        present_peak=trial.present_peak,
+        metric=str(*returned) if isinstance(returned, Mapping) and len(returned) == 1 else None,
     )

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import os
 import shutil
 import time
 from collections.abc import Callable
@@ -9,11 +10,12 @@ from concurrent.futures import BrokenExecutor
 from typing import Any, TypeAlias
 
 from stepsize.trials import breakdown
-from stepsize.trials.record import Outcome, outcome_of, score_of
+from stepsize.trials.record import Outcome, outcome_of
 from stepsize.trials.trial import Trial, TrialNotObeyedError, TrialStopped
 
 Train: TypeAlias = Callable[[Trial], Any]
-_HARMLESS_PEAK = 2e-10  # An error that persists down to here is a bug, and its traceback is shown.
+HARMLESS_PEAK = 2e-10
+"""An error that persists down to here is a bug, and its traceback is shown."""
 
 
 class TrialFailedError(RuntimeError):
@@ -24,11 +26,29 @@ class TrialCrashedError(TrialFailedError):
     """A trial's program ended in an error, which its rate may or may not have caused."""
 
 
+def is_one_of_several() -> bool:
+    """Whether this process trains in step with others, each of which may be running the same search."""
+    return any(
+        os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+    )
+
+
 def is_passing_failure(error: BaseException) -> bool:
     """Whether another attempt might succeed: memory ran out, a worker died or a command failed."""
     return isinstance(error, MemoryError | BrokenExecutor | TrialFailedError) or any(
         sign in f"{type(error).__name__} {error}".lower()
         for sign in ("outofmemory", "out of memory", "resource_exhausted", "resourceexhausted", "allocate memory")
+    )
+
+
+def may_be_divergence(error: BaseException) -> bool:
+    """Whether an error is of a kind that numbers gone astray can cause, though it does not say so."""
+    if isinstance(error, TrialCrashedError):
+        return True
+    is_numeric = isinstance(error, ArithmeticError | AssertionError | IndexError | RuntimeError | ValueError)
+    # A process that went on to find out would leave the others waiting.
+    return is_numeric and not (
+        is_passing_failure(error) or isinstance(error, TrialNotObeyedError) or is_one_of_several()
     )
 
 
@@ -55,7 +75,7 @@ def call(train: Train, trial: Trial) -> Any:
             raise TrialNotObeyedError("train() called sys.exit(): return the score instead.") from error
         raise
     except Exception as error:
-        if not shows_divergence(error, trial) or (trial._schedule.peak or 1) < _HARMLESS_PEAK:
+        if not shows_divergence(error, trial) or (trial._schedule.peak or 1) < HARMLESS_PEAK:
             raise
     gc.collect(1)  # The traceback held the model.
     return math.nan
@@ -67,8 +87,6 @@ def run_trial(train: Train, trial: Trial, metric: str | None) -> Outcome:
         shutil.rmtree(trial._dir, ignore_errors=True)
     started = time.perf_counter()
     returned = call(train, trial)
-    outcome = outcome_of(
-        trial, math.nan if trial.stopped else score_of(returned, metric), time.perf_counter() - started
-    )
+    outcome = outcome_of(trial, returned, metric, time.perf_counter() - started)
     trial._check_obeyed(diverged=outcome.score is None)
     return outcome

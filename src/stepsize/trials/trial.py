@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from importlib import import_module
 from pathlib import Path
 from typing import Any, SupportsFloat, TypeAlias
 
@@ -13,8 +14,9 @@ from stepsize.trials import breakdown
 LOG = "log.txt"
 """The one file in a trial's folder that outlasts the trial, when there is a journal."""
 _SKIPPED_UPDATES = 32  # It also skips some updates while its loss scale settles.
+# It knows the frameworks, which this layer does not. Every process that runs a trial needs it, adapter or no adapter.
+_SHIELD = "stepsize.adapting.shield"
 _running: ContextVar["Trial | None"] = ContextVar("trial", default=None)
-_preparations: list[Callable[["Trial"], None]] = []
 
 
 class TrialStopped(Exception):
@@ -119,8 +121,7 @@ class Trial:
         token = _running.set(self)
         with self.cleanups:
             self.cleanups.callback(_running.reset, token)
-            for prepare in _preparations:
-                prepare(self)
+            import_module(_SHIELD).raise_shields(self)
             yield
 
     def _check_obeyed(self, *, diverged: bool) -> None:
@@ -164,13 +165,6 @@ def schedule_of(source: ScheduleLike) -> Schedule:
 def running_trial() -> Trial | None:
     """Return the trial of a search that this code is running in, if any."""
     return _running.get()
-
-
-def before_each_trial(prepare: Callable[[Trial], None]) -> None:
-    """Call `prepare` as each trial of a search starts, and now if one is running. It may add to `trial.cleanups`."""
-    _preparations.append(prepare)
-    if trial := _running.get():
-        prepare(trial)
 
 
 def describe_job(trial: Trial | None, *, steps_per_epoch: int | None = None, peak: float | None = None) -> None:

@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
 import filelock
 import msgspec
 
-from stepsize.search.settings import Settings
+from stepsize.search.journal import identity
+from stepsize.search.settings import BINDING, Settings
 from stepsize.trials.record import Request, TrialRecord
 
-FORMAT = 1
+FORMAT = 2
 LARGEST_JOURNAL = 100_000_000
 _OPENING = b'{"stepsize_journal":'
 _ROOM_A_TRIAL = 4096
@@ -35,8 +37,6 @@ class _Header(msgspec.Struct):
 class _Entry(msgspec.Struct, omit_defaults=True):
     round: list[Request] = []
     trial: TrialRecord | None = None
-    changes_itself: list[str] = []
-    """Parts of the job's fingerprint that running a trial alters, such as its own output files."""
     finished: bool = False
 
 
@@ -49,6 +49,7 @@ class Contents:
     requests: list[Request] = field(default_factory=list)
     trials: dict[int, TrialRecord] = field(default_factory=dict)
     finished: bool = False
+    format: int = FORMAT
 
 
 def _decode(path: Path) -> tuple[Contents | None, int]:
@@ -65,7 +66,7 @@ def _decode(path: Path) -> tuple[Contents | None, int]:
             if contents is None:
                 contents = _read_header(path, msgspec.json.decode(line, type=_Header))
             elif line.strip():
-                _take(contents, msgspec.json.decode(line, type=_Entry))
+                _take(contents, line)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, KeyError, TypeError) as error:
             if number == len(lines):
                 break
@@ -76,18 +77,26 @@ def _decode(path: Path) -> tuple[Contents | None, int]:
 
 
 def _read_header(path: Path, header: _Header) -> Contents:
+    if header.stepsize_journal == 1:  # It called recipes shapes, and digested a job in another way.
+        settings = {"recipes" if name == "shapes" else name: value for name, value in header.settings.items()}
+        return Contents(Settings.from_data(settings), {}, format=1)
     if header.stepsize_journal != FORMAT:
         raise JournalError(f"{path} has format {header.stepsize_journal}: upgrade stepsize to read it.")
     return Contents(Settings.from_data(header.settings), header.job)
 
 
-def _take(contents: Contents, entry: _Entry) -> None:
+def _take(contents: Contents, line: bytes) -> None:
+    entry = msgspec.json.decode(line.replace(b'"shape"', b'"recipe"') if contents.format == 1 else line, type=_Entry)
     contents.requests += entry.round
     contents.finished = entry.finished
     if entry.trial:
         contents.trials[entry.trial.number] = entry.trial
-    for name in entry.changes_itself:
-        contents.job.pop(name, None)
+
+
+def _encode(contents: Contents) -> bytes:
+    entries = [_Entry(round=contents.requests)] if contents.requests else []
+    entries += [_Entry(trial=trial) for trial in contents.trials.values()] + [_Entry(finished=True)] * contents.finished
+    return msgspec.json.Encoder().encode_lines([_Header(FORMAT, contents.settings.to_data(), contents.job), *entries])
 
 
 def read(path: str | os.PathLike[str]) -> Contents:
@@ -118,40 +127,36 @@ class Journal:
             stored, self._end = _decode(path) if path.exists() else (None, 0)
             if stored and stored.trials:
                 self._check(stored, settings, {} if same_job else job)
-            elif not stored or stored.settings != settings or stored.job != job:  # Nothing there is worth keeping.
-                stored, self._end = None, 0
-            self._file = path.open("r+b" if path.exists() else "w+b", buffering=0)
-            self._file.truncate(self._end)
-            self._room_end = self._end
-            self.contents = stored or Contents(settings, dict(job))
-            if stored is None:
-                self._write(msgspec.json.encode(_Header(FORMAT, settings.to_data(), dict(job))))
-            else:
-                self._file.seek(self._end - 1)
-                if self._file.read(1) != b"\n":
-                    self._write(b"")
+            elif not stored or stored.settings != settings:  # Nothing there is worth keeping.
+                stored = None
+            self.contents = replace(stored or Contents(settings, {}), settings=settings, format=FORMAT)
+            self.contents.job = dict(job) or self.contents.job
+            self._is_current = self.contents == stored
+            self._file: FileIO | None = None
+            self._room_end = 0
         except BaseException:
             self._lock.release()
             raise
 
     def _check(self, stored: Contents, settings: Settings, job: Mapping[str, str]) -> None:
         fresh = "To start afresh, delete it or choose another path."
-        for name in Settings.__dataclass_fields__:
+        for name in BINDING:
             if (old := getattr(stored.settings, name)) != (new := getattr(settings, name)):
-                raise JournalMismatchError(f"{self.path} is from a search with {name}={old!r}, not {new!r}. {fresh}")
-        if job and (changed := [name for name, digest in stored.job.items() if job.get(name) != digest]):
+                shown = "schedule" if name == "recipes" else name
+                raise JournalMismatchError(f"{self.path} is from a search with {shown}={old!r}, not {new!r}. {fresh}")
+        if changed := identity.changes(stored.job, job):
             raise JournalMismatchError(
                 f"{self.path} is from another job, or the job was edited: {', '.join(changed[:3])} changed. {fresh} "
-                "If the change cannot affect the scores, pass same_job=True (--same-job)."
+                "If the change cannot affect the scores, pass same_job=True."
             )
 
     def add_round(self, requests: Sequence[Request]) -> None:
         """Record the trials that are about to start."""
         self._write(msgspec.json.encode(_Entry(round=list(requests))))
 
-    def add_trial(self, trial: TrialRecord, changes_itself: Sequence[str] = ()) -> None:
+    def add_trial(self, trial: TrialRecord) -> None:
         """Record a finished trial."""
-        self._write(msgspec.json.encode(_Entry(trial=trial, changes_itself=list(changes_itself))))
+        self._write(msgspec.json.encode(_Entry(trial=trial)))
 
     def finish(self) -> None:
         """Record that the plan has run to its end."""
@@ -159,20 +164,38 @@ class Journal:
 
     def make_room(self, trials: int) -> None:
         """Take the disk space for this many results, as blanks that they will overwrite."""
+        self._open()
         if (missing := self._end + (trials + 1) * _ROOM_A_TRIAL - self._room_end) > 0:
             self._put(self._room_end, b" " * missing)
 
+    def _open(self) -> FileIO:
+        """Return the file, ready for more entries. Until now it was left alone, since the job might be refused."""
+        if self._file is None:
+            if not self._is_current:  # A new journal, an old format, or other hints than last time.
+                (draft := Path(f"{self.path.resolve()}.draft")).write_bytes(data := _encode(self.contents))
+                with draft.open("r+b") as file:
+                    os.fsync(file.fileno())
+                draft.replace(self.path.resolve())
+                self._end = len(data)
+            self._file, self._room_end = FileIO(self.path, "r+"), self._end
+            self._file.truncate(self._end)
+            self._file.seek(self._end - 1)
+            if self._file.read(1) != b"\n":
+                self._write(b"")
+        return self._file
+
     def _write(self, line: bytes) -> None:
+        self._open()
         self._put(self._end, line + b"\n")
         self._end += len(line) + 1
 
     def _put(self, position: int, data: bytes) -> None:
         try:
-            self._file.seek(position)
-            written = 0
+            file, written = self._open(), 0
+            file.seek(position)
             while written < len(data):
-                written += self._file.write(data[written:])
-            os.fsync(self._file.fileno())
+                written += file.write(data[written:])
+            os.fsync(file.fileno())
         except OSError as error:
             advice = "Its finished trials are safe: free some space, and run the same search again"
             raise OSError(error.errno, f"{error.strerror}. {advice}", str(self.path)) from None
@@ -180,7 +203,7 @@ class Journal:
 
     def close(self) -> None:
         """Give back the unused space and the lock."""
-        if not self._file.closed:
+        if self._file and not self._file.closed:
             with self._file:
                 self._file.truncate(self._end)
-            self._lock.release()
+        self._lock.release()

@@ -6,14 +6,14 @@ They cannot see data, packages or the environment. A journal is checked for thos
 import ast
 import hashlib
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 _SEARCH_OPTIONS = {"budget", "workers", "executor", "time_limit", "progress", "same_job", "retries", "dry_run"}
-_SEARCH_OPTIONS |= {"maximize"}
+_SEARCH_OPTIONS |= {"maximize", "start", "steps_per_epoch", "max_peak"}
 
 
 def digest(content: object) -> str:
@@ -36,6 +36,11 @@ def of_job(train: Callable[..., Any]) -> dict[str, str]:
     # Neither a notebook's cell, which gets a new file at each run, nor this package's own loop is the user's file.
     is_users = path.is_file() and "ipykernel" not in str(path) and Path(__file__).parents[2] not in path.parents
     return of_files([path] if is_users else [])
+
+
+def changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """Name the digests that differ. Where there are none now, nothing can be said."""
+    return [name for name, value in before.items() if now and now.get(name) != value]
 
 
 def _meaning(path: Path) -> bytes:

@@ -1,138 +1,146 @@
-"""Which trials to run next: a pure function of the trials so far and the updates left.
+"""Which trials to run next: those that teach most about the best peak of the full run, for what they cost.
 
-A first, very short length scouts the whole range of peaks. Each later length is about five times
-longer and brackets the expected best peak with a few trials. The last takes most of the budget,
-because a long trial says far more about the full run than several short ones.
+Lengths climb a ladder whose last rung takes most of the budget, because a long trial says far more about the full run
+than several short ones. The search stays on a rung while a trial there removes enough of the doubt to be worth the
+share of the budget that it takes.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from stepsize.search.model.drift import Belief, blurred, infer
-from stepsize.search.model.points import Point, by_length
-from stepsize.search.model.valley import OCTAVES
+from stepsize.search.model.information import farther, most_telling
+from stepsize.search.model.posterior import HIGHEST, LOWEST, TrialPosterior
 
-LEAST_UPDATES = 60
-"""The fewest that can scout the range and still try a longer run."""
-LOWEST, HIGHEST = -35.0, 10.0
-_STRIDE = 3
-_SCOUTED = np.arange(-23.0, 5, _STRIDE)  # 1e-7 to 16.
-_SCOUT_SHARE = 1 / 96  # Of the budget, for each scouting trial.
-_SHORTEST = 4
-_GROWTH = 5.0
-_MOST_A_LENGTH = 10
-_UNSURE = 3.0  # Octaves. A wider belief gets more trials before the length grows.
+_SCOUT_SHARE = 1 / 80  # Of the budget.
+_USEFUL_STEPS = 8
+_SCOUTED, _AROUND_A_GUESS = (-13, -3), (-1, 3)  # Octaves.
+_GROWTH = 4.0
+_PRICE = 8.0  # The share of the doubt that a trial must remove, over the share of the budget that it takes.
+_MOST_A_RUNG = 12
+_LIKELY_EFFECT = 1.0  # In natural logs of the odds.
+# How likely the best peak must be to lie beyond all trials of a rung, for the next one to go there.
+_BEYOND = {"first": 0.0, "middle": 0.4, "last": 0.15}
+
+
+class Step(NamedTuple):
+    """A trial to run."""
+
+    steps: int
+    octave: float
 
 
 @dataclass(frozen=True)
 class Planner:
-    """Plans the search for one shape. Peaks are in octaves: log₂(peak).
+    """Plans the trials of one recipe. Lengths and costs are in updates, and `left` is what remains of the budget.
 
     Attributes:
         steps: The length of the full run.
         width: How many trials can run at once.
-        start: The user's guess of the best peak.
-        lowest: The lowest peak at which the shape is valid.
+        bounds: The lowest and the highest octave to try.
+        unit: Lengths are multiples of this.
+        shortest: The fewest updates of a trial.
+        overhead: What a trial costs beyond its updates.
     """
 
     steps: int
     width: int = 1
-    start: float | None = None
-    lowest: float = LOWEST
+    bounds: tuple[float, float] = (LOWEST, HIGHEST)
+    unit: int = 1
+    shortest: int = 4
+    overhead: float = 0.0
+
+    def opening(self, left: float, guess: float | None, done: Sequence[Step] = ()) -> list[Step]:
+        """Return the first trials that are not `done`: scouts, and one at a peak so low that it learns nothing.
+
+        That one is shorter, so that the first two tell the time of an update from the fixed cost of a trial.
+        """
+        count = min(max(self.width - 1, 3 if guess is None else 2), 10)
+        low, high = _SCOUTED if guess is None else (guess + offset for offset in _AROUND_A_GUESS)
+        spare = max(count - 3, 0)
+        high = min(max(high + spare, self.bounds[0] + 4), self.bounds[1])
+        octaves = np.linspace(max(min(low - spare, high - 4), self.bounds[0]), high, count).tolist()
+        if done:
+            # Scouts may as well be longer where starting them costs more than they do.
+            steps = self._whole(min(self.overhead / 2, left / 16))
+            steps = steps if steps >= 2 * done[0].steps else done[0].steps
+            tried = [step.octave for step in done if step.steps == steps and step.octave > self.bounds[0] + 1]
+            return [Step(steps, octave) for octave in octaves if all(abs(octave - other) > 1.5 for other in tried)]
+        steps = self._whole(max(min(left * _SCOUT_SHARE, self.steps / 16), min(_USEFUL_STEPS, left / 16)))
+        # The untrained one comes second, since the first pays for imports.
+        trials = [Step(steps, octaves.pop(count // 2)), Step(self._whole(steps / 4), self.bounds[0])]
+        others = [Step(steps, octave) for octave in octaves if self.width > 2]
+        return trials + others[: max(int(left / 2 // steps) - 2, 0)]
+
+    def next_round(self, posterior: TrialPosterior, left: float) -> list[Step]:
+        """Return the next trials, all of one length; none at the end."""
+        trials = posterior.trials
+        steps, tried = self._steps_at(trials.lengths.max()), np.count_nonzero(trials.rung == trials.rung.max())
+        longer = self.ladder(steps, left)
+        if (room := min(int(left // (steps + self.overhead)), self._most_a_rung - tried)) > 0:
+            if control := self._control(posterior):
+                return control
+            stage = "first" if tried >= len(trials.rung) - 2 else "middle" if longer else "last"
+            beyond = farther(posterior, _BEYOND[stage], self.bounds)
+            count = min(max(self.width, 2 if beyond is None and (longer or room > 4) else 1), room)
+            price = _PRICE * (steps + self.overhead) / left if longer else 0
+            options = most_telling(posterior, posterior.anchor[0], count, self.bounds, first=beyond)
+            if worthwhile := [Step(steps, octave) for octave, worth in options if worth >= price or octave == beyond]:
+                return worthwhile
+        if not longer:
+            return []
+        count = min(max(self.width, 2), self._count(is_last=len(longer) == 1), int(left // (longer[0] + self.overhead)))
+        options = most_telling(posterior, math.log2(longer[0] / self.steps), count, self.bounds)
+        return [Step(longer[0], octave) for octave, _ in options]
+
+    def outline(self, left: float, guess: float | None) -> list[tuple[int, int]]:
+        """Return the number of trials at each length, and the length, if nothing surprises the search."""
+        first = self.opening(left, guess)
+        lengths = [step.steps for step in first + self.opening(left, guess, first)]
+        lengths += [max(lengths)] * (left >= sum(lengths) + 6 * max(lengths))  # The scouts seldom suffice as they are.
+        while longer := self.ladder(max(lengths), left - sum(lengths)):
+            lengths += [longer[0]] * min(self._count(is_last=len(longer) == 1), int(left - sum(lengths)) // longer[0])
+        longest = max(lengths)
+        lengths += [longest] * min(int(left - sum(lengths)) // longest, self._most_a_rung - lengths.count(longest))
+        return [(lengths.count(steps), steps) for steps in sorted(set(lengths))]
+
+    def ladder(self, steps: int, left: float) -> list[int]:
+        """Return the lengths after `steps` that can be paid for."""
+        middle, last = self._count(is_last=False), self._count(is_last=True)
+        least = min(max(1.4 * steps, steps + self.unit), self.steps)
+        if left < last * (least + self.overhead):  # Two longer trials still beat more of the same.
+            last = 2
+        for rungs in range(1, 64):
+            for_updates = left - self.overhead * (last + middle * (rungs - 1))
+            longest = min(for_updates / (last + middle * sum(_GROWTH**-i for i in range(1, rungs))), self.steps)
+            # A rung whose trials would mostly cost their overhead is not worth having.
+            if longest / _GROWTH**rungs <= max(1.6 * steps, self.overhead):
+                break
+        if steps >= self.steps or longest < least:
+            return []
+        return sorted({self._whole(longest * (steps / longest) ** (i / rungs)) for i in range(rungs)} - {steps})
+
+    def _control(self, posterior: TrialPosterior) -> list[Step]:
+        """While the peak may have no effect, ask once for a scout at a peak that does nothing: the cheapest test."""
+        trials = posterior.trials
+        scouts = trials.rung == np.bincount(trials.rung[:5]).argmax()
+        if posterior.odds_of_an_effect > _LIKELY_EFFECT or trials.octaves[scouts].min() < self.bounds[0] + 1:
+            return []
+        return [Step(self._steps_at(trials.lengths[scouts][0]), self.bounds[0])]
 
     @property
-    def _counts(self) -> tuple[int, int]:
-        """Trials at a middle length and at the last. Three bracket the best, but would idle one of two workers."""
-        return (2, 4) if self.width == 2 else (min(max(self.width, 3), 4), 3)
+    def _most_a_rung(self) -> int:
+        return max(_MOST_A_RUNG, 4 * self.width)
 
-    def next_round(self, points: Sequence[Point], left: int) -> tuple[int, list[float]]:
-        """Return a length and the peaks to try at it; no peaks when the search is over."""
-        if not points:
-            steps = min(max(min(int(left * _SCOUT_SHARE), self.steps // 16), _SHORTEST), self.steps)
-            return steps, self._first_peaks()[: left // steps]
-        lengths = by_length(points)
-        steps, trials = max(lengths.items())
-        scouting = len(lengths) == 1
-        if scouting and (farther := self._scout_farther(trials)[: left // steps]):
-            return steps, farther
-        if all(math.isinf(point.score) for point in points):
-            return steps, []
-        if left >= steps and all(math.isinf(trial.score) for trial in trials):  # The edge has moved down with length.
-            return steps, [octave for octave in [trials[0].octave - _STRIDE] if octave >= self.lowest]
-        belief, longer = infer(points, self.start), self._longer_lengths(steps, left)
-        if not longer:
-            wanted = _MOST_A_LENGTH + scouting * len(_SCOUTED)
-        elif scouting:
-            wanted = 0
-        else:
-            unsure = belief.quantile(0.9) - belief.quantile(0.1) > _UNSURE and left >= 10 * steps
-            too_short = len(trials) >= 5 and min(t.score for t in trials) >= lengths[min(lengths)][0].score
-            wanted = min(len(trials) + 2, _MOST_A_LENGTH) if unsure and not too_short else self._counts[0]
-        if longer and len(trials) >= wanted:
-            steps, trials, wanted = longer[0], [], self._counts[len(longer) == 1]
-        count = min(wanted - len(trials), max(self.width, 1 if trials else 2), left // steps)
-        return steps, self._place(belief.at(steps), [trial.octave for trial in trials], count)
+    def _count(self, *, is_last: bool) -> int:
+        """Three trials bracket the best peak, but would idle one of two workers."""
+        return (4 if self.width == 2 else 3) if is_last else min(max(self.width, 2), 4)
 
-    def outline(self, left: int) -> list[tuple[int, int]]:
-        """Return the lengths, and the number of trials at each, if nothing surprises the search."""
-        steps, first = self.next_round([], left)
-        rows = [(steps, len(first) if self.start is not None else len(_SCOUTED))]
-        left -= steps * rows[0][1]
-        while longer := self._longer_lengths(steps, left):
-            steps = longer[0]
-            rows.append((steps, self._counts[0] if longer[1:] else min(left // steps, _MOST_A_LENGTH)))
-            left -= steps * rows[-1][1]
-        return rows
+    def _steps_at(self, length: float) -> int:
+        return round(self.steps * 2 ** float(length))
 
-    def _longer_lengths(self, steps: int, left: int) -> list[int]:
-        """Return the lengths after `steps` that `left` updates pay for."""
-        middle, last = self._counts
-        if left < 1.4 * steps * last:  # A budget that was raised: two longer trials beat more of the same.
-            last = 2
-        for count in range(1, 64):
-            longest = min(left // (last + middle * sum(_GROWTH**-i for i in range(1, count))), self.steps)
-            if longest <= 1.6 * steps * _GROWTH**count:
-                break
-        if steps >= self.steps or longest < min(1.4 * steps, self.steps):
-            return []
-        return [int(longest * (steps / longest) ** (i / count)) for i in reversed(range(count))]
-
-    def _first_peaks(self) -> list[float]:
-        if self.start is not None:
-            octaves = self.start + _STRIDE * np.arange(-2.5, 3)
-        else:  # The highest rates wait for a second round, unless workers would sit idle.
-            octaves = _SCOUTED if self.width >= len(_SCOUTED) else _SCOUTED[:-2]
-        return sorted({max(octave, self.lowest) for octave in octaves.tolist()})
-
-    def _scout_farther(self, trials: Sequence[Point]) -> list[float]:
-        """Go on past an end of the range while the best lies there, or while no clear valley has shown."""
-        scores = [trial.score for trial in trials]
-        best, first, last = scores.index(min(scores)), trials[0].octave, trials[-1].octave
-        falls, rises = scores[: best + 1], scores[best:]
-        clear = best > 1 and falls == sorted(falls, reverse=True) and rises == sorted(rises)
-        unique = scores.count(scores[best]) == 1
-        past_the_top = math.isinf(scores[-1]) or (clear and scores[-1] > scores[0])
-        if (unique and best == len(scores) - 1) or (not past_the_top and last < _SCOUTED[-1] - 1):
-            octaves = [last + _STRIDE, last + 2 * _STRIDE]
-        elif (unique and best == 0) or math.isinf(scores[best]) or (not clear and first > _SCOUTED[0]):
-            octaves = [first - 2 * _STRIDE, first - _STRIDE]
-        else:
-            octaves = []
-        return [octave for octave in octaves if self.lowest <= octave <= HIGHEST]
-
-    def _place(self, belief: Belief, tried: Sequence[float], count: int) -> list[float]:
-        """Choose peaks near the likely best that keep their distance from each other and from `tried`."""
-        apart = max(1.0, (belief.quantile(0.84) - belief.quantile(0.16)) / 2)
-        wanted = blurred(belief.peaks, 0.9) * ((self.lowest <= OCTAVES) & (OCTAVES <= HIGHEST))
-        chosen: list[float] = []
-        if not tried and count > 0:  # Straddle the expected best, so that the first two show which way to go.
-            centre = float(np.clip(belief.quantile(0.5), self.lowest + 1.2 * apart, HIGHEST - 1.2 * apart))
-            offsets = (-1.1, 0, 1.1) if count == 3 else (-0.6, 0.6)
-            chosen = [round(4 * (centre + offset * apart)) / 4 for offset in offsets][:count]
-        while len(chosen) < count:
-            distance = np.abs(OCTAVES[:, None] - [*tried, *chosen]).min(axis=1)
-            chosen.append(float(OCTAVES[np.argmax(wanted * -np.expm1(-((distance / apart) ** 4)))]))
-        return sorted(chosen)
+    def _whole(self, steps: float) -> int:
+        return self.steps if steps >= self.steps else max(int(steps + 1e-6) // self.unit * self.unit, self.shortest)

@@ -1,0 +1,75 @@
+"""From the records of trials to what the model takes."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from stepsize.search.model.observations import Job, Observations
+from stepsize.search.model.posterior import TrialPosterior
+from stepsize.search.settings import Settings
+from stepsize.trials.record import TrialRecord
+
+CLEAR_FALL = 0.2
+"""A share of the training loss that is more than the luck of a few batches."""
+_USUAL_EPOCH = 300  # Updates, where a script counts only epochs.
+_UNTRAINED_DOSE = 1e-3  # Peak × updates at which next to nothing is learnt.
+_STEADY_STEPS = 30  # The training loss of a shorter trial is mostly luck.
+
+
+def by_recipe(settings: Settings, trials: Sequence[TrialRecord]) -> list[tuple[TrialRecord, ...]]:
+    """Return the trials of each recipe."""
+    return [tuple(trial for trial in trials if trial.recipe == recipe) for recipe in range(len(settings.recipes))]
+
+
+def guess(settings: Settings, trials: Sequence[TrialRecord]) -> float | None:
+    """Return the octave of the user's own rate, as given or as a trial found it in the job."""
+    own = (trial.present_peak for trial in trials if trial.present_peak != trial.peak)
+    rate = settings.start or next(filter(None, own), None)
+    return math.log2(rate) if rate else None
+
+
+def gentlest(trials: Sequence[TrialRecord]) -> TrialRecord:
+    """Return the trial that trained least, of those that have a score."""
+    return min((trial for trial in trials if not trial.diverged), key=lambda trial: trial.peak * trial.steps)
+
+
+def loss_fall(trials: Sequence[TrialRecord], trial: TrialRecord) -> float:
+    """Return the share of the untrained training loss by which a trial lowered it; 0 without reports."""
+    first = _untrained_loss(trials)
+    return (first - trial.training_loss) / abs(first) if first and trial.training_loss is not None else 0.0
+
+
+def _untrained_loss(trials: Sequence[TrialRecord]) -> float:
+    losses = [loss for loss in gentlest(trials).curve if loss is not None]
+    return sum(losses) / max(len(losses), 1)
+
+
+@lru_cache(maxsize=16)
+def posterior(settings: Settings, trials: tuple[TrialRecord, ...], maximize: bool, draws: int) -> TrialPosterior:
+    """Return what the trials of one recipe show, given which way is better. At least one must have a score."""
+    scores = np.array([math.nan if trial.score is None else trial.score for trial in trials]) * (-1) ** maximize
+    lengths = np.log2([trial.steps / settings.steps for trial in trials])
+    observations = Observations(np.log2([trial.peak for trial in trials]), lengths, scores)
+    per_epoch = settings.steps_per_epoch or next(filter(None, (trial.steps_per_epoch for trial in trials)), None)
+    steps, passes = settings.steps, per_epoch and settings.steps / per_epoch
+    if settings.counts_epochs:
+        steps, passes = settings.steps * _USUAL_EPOCH, settings.steps
+    job = Job(steps, passes, guess(settings, trials), maximized=maximize)
+    if (untrained := gentlest(trials)).peak * untrained.steps < _UNTRAINED_DOSE:
+        job = _with_progress(job, trials, trials[int(np.nanargmin(scores))])
+    return TrialPosterior(job, observations, draws)
+
+
+def _with_progress(job: Job, trials: Sequence[TrialRecord], best: TrialRecord) -> Job:
+    """Add what the best trial's score and training loss tell, beside those of an untrained model."""
+    before, after, fall = gentlest(trials).score or 0.0, best.score or 0.0, loss_fall(trials, best)
+    gain = abs(before - after)
+    if math.isclose(_untrained_loss(trials), before, rel_tol=CLEAR_FALL):  # The score is that loss, on other data.
+        if gain and best.training_loss is not None and best.steps >= _STEADY_STEPS:
+            job = job._replace(gap=(after - best.training_loss) / gain)
+    elif best.training_loss is not None and not -CLEAR_FALL / 4 < fall <= 1:
+        job = job._replace(contrary=True)
+    # A loss that has clearly fallen says better than a score how far there is to go.
+    return job._replace(room=gain / fall if CLEAR_FALL < fall <= 1 else abs(before), untrained=True)

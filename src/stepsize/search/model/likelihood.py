@@ -1,0 +1,115 @@
+"""How likely the scores are, given the valleys.
+
+A trial that does not break down scores its valley's value plus an error from Student's t, which forgives a run that
+went astray. The error is the job's noise, and a misfit that grows with the height above the floor: so trials near the
+best peak count most. Each rung's depth is linear in its scores, and is integrated out by Laplace's method.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stepsize.search.model.observations import Floats, Job, Observations
+from stepsize.search.model.prior import Parameters, priors
+from stepsize.search.model.valley import Valleys, valleys
+
+_LEAST_GAIN = 1e-4
+_LEAST_REACH = 0.004  # No valley is taken to be over 250 times as deep as the gain that was seen.
+
+
+class Fit(NamedTuple):
+    """For each draw: the log-likelihood, and the anchor's depth with its variance, in the observations' unit."""
+
+    log_likelihood: Floats
+    depths: Floats
+    depth_variances: Floats
+
+
+def student(error_squared: Floats, variance: Floats | float) -> Floats:
+    """Return the density of Student's t with three degrees of freedom."""
+    density: Floats = 0.3676 / (np.sqrt(variance) * (1 + np.minimum(error_squared / variance, 1e12) / 3) ** 2)
+    return density
+
+
+def misfit(draws: Parameters, gain: Floats, is_above: Floats, asleep: Floats | float) -> Floats:
+    """Return how far a score may lie from its valley, as a share of the depth."""
+    errors = priors().errors
+    side = np.where(is_above, np.float32(errors.right_wall), np.sqrt(gain + errors.plateau**2))
+    share: Floats = np.exp2(draws["misfit"]) * (1 - gain) * side + (errors.at_floor + errors.asleep * asleep)
+    return share
+
+
+def noise(draws: Parameters) -> Floats:
+    """Return the noise of a score, in the observations' unit."""
+    return np.exp2(draws["noise"].clip(-20, 8))
+
+
+class Likelihood:
+    """The likelihood of some trials.
+
+    Attributes:
+        asleep: From 0 to 1 for each rung, how little had been learnt by its length.
+    """
+
+    def __init__(self, job: Job, trials: Observations) -> None:
+        self._job, self._trials = job, trials
+        self._octaves = trials.octaves.astype(np.float32)[:, None]
+        self._values = [] if trials.settings is None else list(trials.settings.astype(np.float32)[..., None])
+        self._diverged = np.isnan(trials.gains)[:, None]
+        self._gains = np.nan_to_num(trials.gains)[:, None]
+        self._longer = (trials.rung_lengths - trials.rung_lengths[-1])[:, None]
+        self._larger = (trials.rung_sizes - trials.rung_sizes[-1])[:, None] if np.any(trials.sizes) else None
+        self._seen = np.maximum(self._gains[trials.leaders], _LEAST_GAIN if self._gains.max() else 1)
+        # The gentlest trial defines the gains, so its own is no news.
+        self._counted = (np.arange(len(trials.rung)) != trials.gentlest).astype(np.float32)
+        self._members = (np.arange(len(self._longer))[:, None] == trials.rung) * self._counted * ~self._diverged.T
+        self._distrust = 1 - priors().errors.growth * self._longer[trials.rung]
+
+        waking = priors().waking
+        half_awake = (waking.contrary if job.contrary else waking.progress) * min(job.room / trials.unit, 1e6)
+        slow = half_awake**2 / (half_awake**2 + np.maximum.accumulate(self._seen) ** 2)
+        early = waking.steps / (waking.steps + job.steps * np.exp2(trials.rung_lengths[:, None]))
+        self.asleep: Floats = (slow * early).astype(np.float32)
+        # While a run sleeps, a harm as small as its gains is no sign of the edge.
+        self._harmless = np.float32(half_awake) * self.asleep[trials.rung] * (self._gains < 0)
+
+    def valleys(self, draws: Parameters) -> Valleys:
+        """Return the valley of each rung."""
+        return valleys(draws, self._longer, self.asleep[-1] - self.asleep, self._larger, self._job.settings)
+
+    def fit(self, draws: Parameters) -> Fit:
+        """Weigh each draw of the parameters against the scores."""
+        errors, trials, scatter = priors().errors, self._trials, noise(draws)
+        valley = self.valleys(draws).rows(trials.rung)
+        octaves = valley.octaves_for(self._octaves, self._values)
+        shares, broken = valley.gain(octaves, self._values), valley.breakdown(octaves)
+
+        # A rung is about as deep as its best trial implies, and no shallower than a cheaper one.
+        head_start = shares[trials.gentlest] * (not self._job.untrained)
+        implied = self._seen / np.maximum(shares[trials.leaders] - head_start, _LEAST_REACH)
+        for rung in range(1, len(implied)):
+            np.maximum(implied[rung], implied[rung - 1], out=implied[rung])
+        scale = implied[trials.rung]
+        gains = self._gains + (scale[trials.gentlest] * head_start + scatter * draws["untrained"])
+        error = scale * self._distrust * misfit(draws, shares, octaves > valley.place, self.asleep[trials.rung])
+        variance = error * error + scatter * scatter + self._harmless**2
+
+        weights, prior_precision = (1 - broken) * shares / variance, (errors.depth * implied) ** -2
+        precision = self._members @ (weights * shares) + prior_precision
+        depths = (self._members @ (weights * np.maximum(gains, -0.2 * scale)) + prior_precision * implied) / precision
+        surprise = gains - depths[trials.rung] * shares
+        sound = student(surprise**2, variance)
+        sound /= 1 + errors.fluke * np.minimum(np.maximum(surprise, 0) ** 2 / variance, 1e4) ** 2
+        wrecked = _wreck_density(gains, errors.wreck * scale + scatter + 2 * self._harmless)
+        scored = (1 - broken) * sound + (1 - errors.diverging) * broken * wrecked
+        of_trials = self._counted @ np.log(np.where(self._diverged, errors.diverging * broken, scored) + 1e-30)
+        of_depths = np.log(student((depths - implied) ** 2, 1 / prior_precision) * np.sqrt(2 * np.pi / precision))
+        unseen = np.log(implied[-1] / self._seen.max()) * errors.unseen  # Trials seldom miss nearly all of a valley.
+        return Fit(of_trials + of_depths.sum(0) - unseen, depths, 1 / precision)
+
+
+def _wreck_density(gains: Floats, spread: Floats) -> Floats:
+    """A wrecked model scores about as an untrained one does, or worse by any number of times."""
+    inverse = 1 / (spread + np.abs(gains))
+    density: Floats = inverse * (0.35 * spread * inverse + np.float32(0.03) * (gains < 0))
+    return density

@@ -1,0 +1,127 @@
+"""What is believed of a job after its trials, and what follows for longer runs."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from stepsize.search.model import effect
+from stepsize.search.model.likelihood import Fit, Likelihood, student
+from stepsize.search.model.observations import Floats, Job, Observations
+from stepsize.search.model.prior import Parameters, Prior, priors
+from stepsize.search.model.sampler import sample
+from stepsize.search.model.valley import Valleys, valleys
+
+LOWEST, HIGHEST = -33.0, 10.0
+"""The octaves between which peaks are tried."""
+_CHOICES = 64
+
+
+class Advice(NamedTuple):
+    """The octave with the least expected regret, where the best one lies nine times in ten, and its drift."""
+
+    octave: float
+    interval: tuple[float, float]
+    drift: float
+    settings: dict[str, float]
+
+
+class Posterior:
+    """Draws of the model's parameters, given some evidence.
+
+    Args:
+        job: The job.
+        log_likelihood: Of the evidence, for draws of the parameters.
+        count: The number of draws.
+        anchor: The length and the size that the parameters describe.
+        asleep: How little had been learnt there, and at the rungs just below.
+        sized: Whether the evidence is from smaller models than the full run's.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        log_likelihood: Callable[[Parameters], Floats],
+        count: int,
+        anchor: tuple[float, float],
+        asleep: tuple[float, float] = (0, 0),
+        sized: bool = False,
+    ) -> None:
+        self.job, self.anchor, self.asleep, self._sized = job, anchor, asleep[0], sized
+        self.prior = prior = Prior(job, anchor[0], asleep, sized)
+        self.normal, self.log_evidence = sample(lambda z: log_likelihood(prior.parameters(z)), len(prior.names), count)
+        self.draws = prior.parameters(self.normal)
+        self._luck = np.random.default_rng(1).standard_normal((2, count), np.float32)
+
+    def valleys(self, length: float = 0.0) -> Valleys:
+        """Return draws of the valley at the full size, and at a length no shorter than the anchor's."""
+        ahead, draws, longer = priors().forecast, self.draws, max(length - self.anchor[0], 0)
+        age = self.prior.facts["length"]
+        drift = (ahead.carry + ahead.persistence * age) * draws["drift"] + ahead.drift + ahead.levelling * age
+        waking = self.asleep * (1 - 2 ** (-priors().waking.rate * longer))
+        rows = np.array([longer, waking, -self.anchor[1]], np.float32)[:, None, None]
+        going_on = draws | {"drift": drift, "bend": 0 * drift}
+        valley = valleys(going_on, rows[0], rows[1], rows[2] if self._sized else None, self.job.settings)
+        place = valley.place + ahead.shift + math.hypot(ahead.doubt, ahead.wander * longer**0.5) * self._luck[0]
+        return valley._replace(place=place, edge=valley.edge + ahead.edge_wander * longer**0.5 * self._luck[1])
+
+    def regrets(self, lowest: float = LOWEST, highest: float = HIGHEST) -> tuple[Floats, Floats, list[Floats]]:
+        """Return some octaves, the full run's regret at each (row) by draw (column), and the settings assumed."""
+        valley = self.valleys()
+        values = [np.sum(other.weight * other.best) / other.weight.sum() for other in valley.settings]
+        places = valley.place - valley.octaves_for(0 * valley.place, values)
+        low, high = np.quantile(places + np.minimum(valley.edge - valley.place, 0), [0.005, 0.995])
+        octaves = np.linspace(*np.clip([low - 1.5, high + 0.5], lowest, highest), _CHOICES, dtype=np.float32)
+        acting = valley.octaves_for(octaves[:, None], values)
+        broken = valley.breakdown(acting)
+        losses = (1 - broken) * (1 - valley.gain(acting, values)) + broken * priors().forecast.breakdown
+        return octaves, losses - losses.min(0), values
+
+    def advice(self, lowest: float = LOWEST, highest: float = HIGHEST) -> Advice:
+        """Return what to use for the full run, between two octaves."""
+        octaves, regrets, values = self.regrets(lowest, highest)
+        best = float(octaves[regrets.mean(1).argmin()])
+        low, high = np.quantile(octaves[regrets.argmin(0)], [0.05, 0.95]).tolist()
+        drift = np.mean(self.valleys(1).place - self.valleys().place)
+        settings = dict(zip(self.job.settings, map(float, values), strict=True))
+        return Advice(best, (min(low, best), max(high, best)), float(drift), settings)
+
+
+class TrialPosterior(Posterior):
+    """The posterior after some trials."""
+
+    def __init__(self, job: Job, trials: Observations, count: int) -> None:
+        self.trials, self.likelihood = trials, Likelihood(job, trials)
+        anchor = float(trials.rung_lengths[-1]), float(trials.rung_sizes[-1])
+        before = self.likelihood.asleep[trials.rung_lengths >= anchor[0] - 2.5].max()
+        asleep, sized = (self.likelihood.asleep[-1].item(), float(before)), bool(np.any(trials.sizes))
+        super().__init__(job, lambda draws: self.likelihood.fit(draws).log_likelihood, count, anchor, asleep, sized)
+
+    @cached_property
+    def fit(self) -> Fit:
+        """The depth of each rung, by draw."""
+        return self.likelihood.fit(self.draws)
+
+    @cached_property
+    def odds_of_an_effect(self) -> float:
+        """The log of the odds, from the scores alone, that the peak has any effect on them."""
+        return effect.odds_of_an_effect(self.trials, self.log_evidence)
+
+
+def after_sweep(job: Job, steps: int, knee: float, relapse: float | None, count: int) -> Posterior:
+    """Return the posterior after a range test of `steps` updates, from the octaves of its knee and its relapse."""
+
+    def log_likelihood(draws: Parameters) -> Floats:
+        offsets = {"knee": knee - draws["place"]}
+        if relapse is not None:
+            offsets |= {"relapse": relapse - draws["place"], "edge": relapse - draws["place"] - draws["margin"]}
+        beliefs = priors().sweep
+        densities = [
+            student((seen - beliefs[name].mean) ** 2, beliefs[name].spread ** 2) for name, seen in offsets.items()
+        ]
+        logs: Floats = np.log(densities).sum(0)
+        return logs
+
+    return Posterior(job, log_likelihood, count, (min(math.log2(steps / job.steps), 0), 0))
