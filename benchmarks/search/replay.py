@@ -23,7 +23,7 @@ CONDITIONS = {
 
 
 def pick(method, job, peak, cost, interval=None):
-    """Judge a peak by the stored full runs. The grid's best is known to half an octave, which an interval is allowed."""
+    """Judge a peak by the stored full runs. An interval is allowed the half octave to which the best is known."""
     holds = interval and math.log2(interval[0]) - 0.5 <= job.best[0] <= math.log2(interval[1]) + 0.5
     return Pick(method, job.name, "awkward" if job.awkward else "supervised", cost, job.regret(peak), holds)
 

@@ -20,8 +20,12 @@ _HIGHER = re.compile(
     r"|recall|ndcg|mrr|match|matthews|pearsonr?|spearmanr?"
 )
 _LOWER = re.compile(r"\w*loss|err|error|r?mse|mae|nll|ppl|perplexity|bp[bc]|fid|wer|cer|distance")
-# All in natural logs of the odds.
-_HINT, _SURE, _SETTLED = 4.0, 2.0, 9.0
+# These are natural logs of the odds.
+_NAME, _NO_NAME = 5.0, 3.0  # For the way that a name suggests; for minimising, as most scores are losses.
+_SIGN = 8.0  # For the way that the training loss shows, or the first large move of the score.
+_ENOUGH, _SETTLED = 3.5, 9.0
+_TURN, _GROWTH = 0.05, 1.2  # Of the best gain.
+_WRECKED_LOSS = 4  # Times the untrained one, above it.
 _CHECKED_AFTER = (4, 6, 8, 10, 13, 20, 30, 50)  # Trials.
 _DRAWS = 192
 
@@ -42,43 +46,33 @@ def named_direction(metric: str | None) -> bool | None:
 
 
 def direction(settings: Settings, trials: tuple[TrialRecord, ...], *, final: bool = False) -> Direction:
-    """Judge the trials of one recipe. Unless this is the `final` word, the first few serve once they leave no doubt."""
+    """Judge the trials of one recipe by the first few that settle it. The `final` word weighs all, if none have."""
     if settings.maximize is not None:
         return Direction(settings.maximize)
     name = settings.metric or next(filter(None, (trial.metric for trial in trials)), None)
     named = named_direction(name)
-    usual = bool(named)  # A score without a telling name is usually a loss.
-    against, turns = -_HINT, False
-    for count in [len(trials)] if final else [count for count in _CHECKED_AFTER if count <= len(trials)]:
-        against = _odds_that_higher_is_better(settings, trials[:count]) * (-1 if usual else 1) - _HINT
-        turns = _turns(trials[:count], maximize=not usual)
-        if against < -_SETTLED or (against > _SETTLED and turns):
+    odds = leaning = hint = -_NO_NAME if named is None else _NAME if named else -_NAME
+    for count in [count for count in _CHECKED_AFTER if count <= len(trials)] + [len(trials)] * final:
+        some = trials[:count]
+        by_form, by_signs = _odds_by_form(settings, some), _SIGN * (_way_of_the_loss(some) + _way_of_first_move(some))
+        leaning = hint + by_signs + by_form
+        odds = leaning if by_form and _is_learning(some, maximize=by_form > 0) else hint + by_signs
+        if abs(odds) > _SETTLED:
             break
     choice = "Say which is better, with maximize=True or maximize=False."
-    if against < (-_SURE if named is None else 0):
-        return Direction(usual)
-    if against < _SURE or not turns:
-        return Direction(usual, f"the trials do not show whether higher or lower scores are better. {choice}", False)
-    if named is None:
-        return Direction(not usual)
-    sounds, moves = ("maximised", "lowers") if named else ("minimised", "raises")
-    doubt = f"{name} sounds like a score to be {sounds}, but gentle training {moves} it. {choice}"
-    return Direction(usual, doubt, against > _SETTLED)
+    if named is not None and (odds > 0) != named:
+        sounds, moves = ("maximised", "lowers") if named else ("minimised", "raises")
+        doubt = f"{name} sounds like a score to be {sounds}, but gentle training {moves} it. {choice}"
+        return Direction(named, doubt, abs(odds) > _SETTLED)
+    is_weak = abs(odds) < (_ENOUGH if final else _SETTLED - 2)
+    if named is None and (is_weak or (final and _is_contradicted(trials, maximize=odds > 0))):
+        doubt = f"the trials do not show whether higher or lower scores are better. {choice}"
+        return Direction(leaning > 1, doubt, is_settled=False)
+    return Direction(odds > 0)
 
 
-def _turns(trials: tuple[TrialRecord, ...], *, maximize: bool) -> bool:
-    """Whether a peak above the best one does worse. Until then, a steady gain may be the harm of peaks too high."""
-    scores = {trial: trial.score * (-1) ** maximize for trial in trials if trial.score is not None}
-    best = min(scores, key=scores.__getitem__, default=None)
-    if best is None:
-        return False
-    return any(
-        scores.get(high, math.inf) > scores[low] and low.steps == high.steps and best.peak < high.peak > low.peak
-        for low, high in itertools.product(scores, trials)
-    )
-
-
-def _odds_that_higher_is_better(settings: Settings, trials: tuple[TrialRecord, ...]) -> float:
+def _odds_by_form(settings: Settings, trials: tuple[TrialRecord, ...]) -> float:
+    """Return how much better the scores make a valley when higher ones count as better."""
     scored = [trial for trial in trials if not trial.diverged]
     if len({trial.score for trial in scored}) < 2:
         return 0.0
@@ -87,7 +81,57 @@ def _odds_that_higher_is_better(settings: Settings, trials: tuple[TrialRecord, .
         posterior.log_evidence - (len(scored) - 1) * math.log(posterior.trials.unit)
         for posterior in (evidence.posterior(settings, trials, maximize, _DRAWS) for maximize in (True, False))
     )
-    untrained, fitted = evidence.gentlest(trials), max(scored, key=lambda trial: evidence.loss_fall(trials, trial))
-    if evidence.loss_fall(trials, fitted) < evidence.CLEAR_FALL:
-        return higher - lower
-    return higher - lower + _HINT * float(np.sign((fitted.score or 0) - (untrained.score or 0)))
+    return higher - lower
+
+
+def _is_learning(trials: tuple[TrialRecord, ...], *, maximize: bool) -> bool:
+    """Whether the best gain turns at a higher peak, or grows with length. One that only levels off may be a wreck."""
+    gains = _gains(trials, maximize)
+    best = max(gains, key=gains.__getitem__)
+    turns = any(
+        gains.get(high, -math.inf) < gains[low] - _TURN * gains[best]
+        for low, high in itertools.product(gains, trials)
+        if low.steps == high.steps and low.peak < high.peak and gains[low] > 0
+    )
+    shorter = [gain for trial, gain in gains.items() if trial.steps < best.steps and trial.peak >= best.peak]
+    grows = gains[best] > _GROWTH * max(shorter, default=math.inf) > 0
+    return (turns or grows) and not _is_contradicted(trials, maximize=maximize)
+
+
+def _is_contradicted(trials: tuple[TrialRecord, ...], *, maximize: bool) -> bool:
+    """Whether a gentler peak than the best one loses more than that gains."""
+    gains = _gains(trials, maximize)
+    best = max(gains, key=gains.__getitem__)
+    return any(-gain > gains[best] > 0 for trial, gain in gains.items() if trial.peak < best.peak)
+
+
+def _gains(trials: tuple[TrialRecord, ...], maximize: bool) -> dict[TrialRecord, float]:
+    return {trial: _rise(trials, trial) * (1 if maximize else -1) for trial in trials if not trial.diverged}
+
+
+def _way_of_the_loss(trials: tuple[TrialRecord, ...]) -> float:
+    """Return 1 if the score rose as the training loss first fell, or sank as it blew up; −1 for the reverse."""
+    falls = {trial: evidence.loss_fall(trials, trial) for trial in trials if not trial.diverged}
+    if not (falls and evidence.has_steady_loss(trials)):
+        return 0.0
+    fitted = min((trial for trial in falls if falls[trial] > evidence.CLEAR_FALL), key=_peak, default=None)
+    wrecked = max((trial for trial in falls if falls[trial] < -_WRECKED_LOSS), key=_peak, default=None)
+    return float(np.sign(np.sign(_rise(trials, fitted)) - np.sign(_rise(trials, wrecked))))
+
+
+def _way_of_first_move(trials: tuple[TrialRecord, ...]) -> float:
+    """Return the way of the score's largest move, if a higher peak then takes it back past the untrained score."""
+    rises = {trial: _rise(trials, trial) for trial in trials if not trial.diverged}
+    by_size = sorted(rises, key=lambda trial: abs(rises[trial]), reverse=True)
+    opposite = next((trial for trial in by_size if rises[trial] * rises[by_size[0]] < 0), None)
+    if opposite and opposite.peak > by_size[0].peak and abs(rises[opposite]) > _TURN * abs(rises[by_size[0]]):
+        return float(np.sign(rises[by_size[0]]))
+    return 0.0
+
+
+def _rise(trials: tuple[TrialRecord, ...], trial: TrialRecord | None) -> float:
+    return (trial.score or 0.0) - (evidence.gentlest(trials).score or 0.0) if trial else 0.0
+
+
+def _peak(trial: TrialRecord) -> float:
+    return trial.peak

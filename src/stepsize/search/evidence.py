@@ -41,6 +41,12 @@ def loss_fall(trials: Sequence[TrialRecord], trial: TrialRecord) -> float:
     return (first - trial.training_loss) / abs(first) if first and trial.training_loss is not None else 0.0
 
 
+def has_steady_loss(trials: Sequence[TrialRecord]) -> bool:
+    """Whether the untrained training loss keeps clear of zero, unlike a policy's, so that shares of it mean much."""
+    losses = [loss for loss in gentlest(trials).curve if loss is not None]
+    return bool(losses) and abs(np.mean(losses)) > 2 * float(np.std(losses))
+
+
 def _untrained_loss(trials: Sequence[TrialRecord]) -> float:
     losses = [loss for loss in gentlest(trials).curve if loss is not None]
     return sum(losses) / max(len(losses), 1)

@@ -247,9 +247,10 @@ class Search:
             return []
         share = left / len(own)
         rounds = [self._round_of(self._planner(i, overhead), some, maximize, share) for i, some in enumerate(own)]
-        if doubt and len(own[0]) < _MOST_SCOUTS:  # Scout both ways up, before any longer trial is spent on one.
+        if doubt and 2 < len(own[0]) < _MOST_SCOUTS:  # Scout both ways up, before any longer trial is spent on one.
             both = rounds[0][:1] + self._round_of(self._planner(0, overhead), own[0], not maximize, share / 2)[:1]
-            rounds[0] = [step for step in both if step.steps == max(trial.steps for trial in own[0])] or rounds[0]
+            steps = max(trial.steps for trial in own[0])
+            rounds[0] = [step for step in dict.fromkeys(both) if step.steps == steps] or rounds[0]
         # Recipes move to a longer length together: those that are ready wait for the others.
         shortest = min((steps[0].steps for steps in rounds if steps), default=0)
         wanted = [(i, step) for i, steps in enumerate(rounds) for step in steps if steps[0].steps == shortest]

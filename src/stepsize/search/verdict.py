@@ -10,7 +10,7 @@ from stepsize.search.model.posterior import HIGHEST, Advice, TrialPosterior
 from stepsize.search.settings import Settings, rounded
 from stepsize.trials.record import TrialRecord
 
-_ODDS_OF_AN_EFFECT = 3.0  # In natural logs. With this, about 1 search in 200 of pure noise names a peak.
+_ODDS_OF_AN_EFFECT = 3.0  # In natural logs.
 _WIDEST = 12.0  # Octaves.
 _WRECKING_PEAK = 1.0
 _TELLING_DIGITS = 4
@@ -62,7 +62,7 @@ def doubt(posterior: TrialPosterior, advice: Advice, lowest: float) -> str | Non
     """Return why the model's advice is not to be trusted, if it is not."""
     if posterior.odds_of_an_effect < _ODDS_OF_AN_EFFECT:
         return NO_EFFECT
-    if np.nanmax(posterior.trials.gains) <= 2 * np.median(noise(posterior.draws)):
+    if not posterior.trials.gains[posterior.trials.leaders[-1]] > 2 * np.median(noise(posterior.draws)):
         other = "lower" if posterior.job.maximized else "higher"
         return (
             "no trial scores clearly better than one that hardly trains at all. Raise the budget or, "

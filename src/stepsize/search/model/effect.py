@@ -7,12 +7,14 @@ smooth curve, so that a job whose valley has an odd form is not taken for noise.
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stepsize.search.model.likelihood import student
 from stepsize.search.model.observations import Floats, Observations
 from stepsize.search.model.prior import priors
 
-_VARIANCES = np.exp2(np.arange(-40, 12, 0.5))[:, None]  # Of the noise, in the observations' unit.
+_VARIANCES = np.exp2(np.arange(-24, 8, 0.5))  # Of the noise, in the observations' unit.
+_CALMING = np.array([0, 0.5, 1])[:, None]  # Its halvings with each doubling of the length.
 _REACHES = np.array([3.0, 8.0, 24.0])[:, None, None, None]  # The octaves over which a smooth curve stays alike.
 _NOISE_SHARES = np.array([1e-6, 1e-4, 1e-2])[:, None, None]
 _MOST_TRIALS = 40
@@ -20,33 +22,39 @@ _MOST_TRIALS = 40
 
 def odds_of_an_effect(trials: Observations, log_evidence: float) -> float:
     """Return the log of the odds against no effect, given the evidence for a valley."""
-    diverged = np.count_nonzero(np.isnan(trials.gains)) * math.log(priors().errors.stray)
-    return float(np.logaddexp(log_evidence - _evidence_for_noise(trials) - diverged, _odds_of_a_curve(trials)))
+    scored = np.isfinite(trials.gains)
+    valley = log_evidence - _evidence_for_noise(trials) - np.count_nonzero(~scored) * math.log(priors().errors.stray)
+    one_for_each_rung = sum(_odds_of_a_curve(trials, scored & (trials.rung == rung)) for rung in set(trials.rung))
+    return float(np.logaddexp.reduce([valley, _odds_of_a_curve(trials, scored), one_for_each_rung]))
 
 
 def _evidence_for_noise(trials: Observations) -> float:
     scored = np.isfinite(trials.gains)
-    logs = np.zeros(len(_VARIANCES))
+    logs = np.zeros((len(_CALMING), len(_VARIANCES)))
     for rung in np.unique(trials.rung[scored]):
         gains = trials.gains[scored & (trials.rung == rung)].astype(float)
-        level = np.sort(gains)[len(gains) // 2]
-        logs += np.log(student((gains - level) ** 2, _VARIANCES)).sum(1)
-        logs += np.log(2 * np.pi * _VARIANCES[:, 0] / len(gains)) / 2  # The level is integrated out.
-        if rung != trials.rung[trials.gentlest]:  # Gains are measured from that rung's.
-            logs += np.log(student(level**2, 1 + _VARIANCES[:, 0]))
-    return float(np.logaddexp.reduce(logs) - math.log(len(logs)))
+        variances = _VARIANCES * np.exp2(-_CALMING * (trials.rung_lengths[rung] - trials.rung_lengths[0]))
+        level = (np.median(gains) + gains.mean()) / 2
+        logs += np.log(student((gains - level) ** 2, variances[..., None])).sum(-1)
+        # The level is integrated out. Like a valley's depth, it is taken to be about what was seen.
+        logs += np.log(2 * np.pi * variances / len(gains)) / 2
+        if rung != trials.rung[trials.gentlest]:
+            logs += np.log(student(0 * variances, (priors().errors.depth * level) ** 2 + variances))
+    return float(np.logaddexp.reduce(logs, axis=None) - math.log(logs.size))
 
 
-def _odds_of_a_curve(trials: Observations) -> float:
+def _odds_of_a_curve(trials: Observations, chosen: NDArray[np.bool_]) -> float:
     """Compare a Gaussian process with white noise, on the differences within rungs, at any scale."""
-    scored = np.flatnonzero(np.isfinite(trials.gains))[-_MOST_TRIALS:]
+    if len(scored := np.flatnonzero(chosen)[-_MOST_TRIALS:]) < 3:
+        return 0.0
     octaves, rungs = trials.octaves[scored], trials.rung[scored]
     same_rung = rungs[:, None] == rungs
     firsts = same_rung.argmax(1)
     contrasts = (np.eye(len(rungs)) - np.eye(len(rungs))[firsts])[firsts != np.arange(len(rungs))]
-    differences = contrasts @ trials.gains[scored]
-    if not differences.any():
+    gains = trials.gains[scored] - np.nanmedian(np.where(same_rung, trials.gains[scored], np.nan), axis=1)
+    if not gains.any():
         return 0.0
+    differences = contrasts @ np.arcsinh(gains / np.median(np.abs(gains[gains != 0])) / 2)  # Wrecks count for less.
 
     def log_evidence(covariance: Floats) -> Floats:
         covariance = contrasts @ covariance @ contrasts.T

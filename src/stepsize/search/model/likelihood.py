@@ -68,6 +68,10 @@ class Likelihood:
         waking = priors().waking
         half_awake = (waking.contrary if job.contrary else waking.progress) * min(job.room / trials.unit, 1e6)
         slow = half_awake**2 / (half_awake**2 + np.maximum.accumulate(self._seen) ** 2)
+        # A gain that has since grown faster than the length was not the real thing either.
+        behind = np.minimum(self._seen / self._seen.max() * np.exp2(-0.9 * self._longer), 10)
+        sudden = 1 / (1 + behind**4) * (self._longer < 0) * (job.room > 0)
+        slow = np.maximum(slow, np.maximum.accumulate(sudden[::-1])[::-1])
         early = waking.steps / (waking.steps + job.steps * np.exp2(trials.rung_lengths[:, None]))
         self.asleep: Floats = (slow * early).astype(np.float32)
         # While a run sleeps, a harm as small as its gains is no sign of the edge.
@@ -101,6 +105,7 @@ class Likelihood:
         sound = student(surprise**2, variance)
         sound /= 1 + errors.fluke * np.minimum(np.maximum(surprise, 0) ** 2 / variance, 1e4) ** 2
         wrecked = _wreck_density(gains, errors.wreck * scale + scatter + 2 * self._harmless)
+        wrecked /= 1 + 50 * np.square(np.square(np.minimum(np.maximum(gains, 0) / (scale + scatter), 10)))
         scored = (1 - broken) * sound + (1 - errors.diverging) * broken * wrecked
         of_trials = self._counted @ np.log(np.where(self._diverged, errors.diverging * broken, scored) + 1e-30)
         of_depths = np.log(student((depths - implied) ** 2, 1 / prior_precision) * np.sqrt(2 * np.pi / precision))

@@ -21,7 +21,8 @@ _SCOUTED, _AROUND_A_GUESS = (-13, -3), (-1, 3)  # Octaves.
 _GROWTH = 4.0
 _PRICE = 8.0  # The share of the doubt that a trial must remove, over the share of the budget that it takes.
 _MOST_A_RUNG = 12
-_LIKELY_EFFECT = 1.0  # In natural logs of the odds.
+_LIKELY_EFFECT = 5.0  # In natural logs of the odds.
+_WRECKING = 3.0  # The octave of a peak that few jobs bear.
 # How likely the best peak must be to lie beyond all trials of a rung, for the next one to go there.
 _BEYOND = {"first": 0.0, "middle": 0.4, "last": 0.15}
 
@@ -82,7 +83,7 @@ class Planner:
         longer = self.ladder(steps, left)
         if (room := min(int(left // (steps + self.overhead)), self._most_a_rung - tried)) > 0:
             if control := self._control(posterior):
-                return control
+                return control[: int(left // (control[0].steps + self.overhead))]
             stage = "first" if tried >= len(trials.rung) - 2 else "middle" if longer else "last"
             beyond = farther(posterior, _BEYOND[stage], self.bounds)
             count = min(max(self.width, 2 if beyond is None and (longer or room > 4) else 1), room)
@@ -124,12 +125,17 @@ class Planner:
         return sorted({self._whole(longest * (steps / longest) ** (i / rungs)) for i in range(rungs)} - {steps})
 
     def _control(self, posterior: TrialPosterior) -> list[Step]:
-        """While the peak may have no effect, ask once for a scout at a peak that does nothing: the cheapest test."""
-        trials = posterior.trials
-        scouts = trials.rung == np.bincount(trials.rung[:5]).argmax()
-        if posterior.odds_of_an_effect > _LIKELY_EFFECT or trials.octaves[scouts].min() < self.bounds[0] + 1:
+        """While the peak may have no effect, ask for the scouts that test it best: no peak, too much, and a repeat."""
+        trials, (lowest, highest) = posterior.trials, self.bounds
+        if len(trials.rung) < 6 or posterior.odds_of_an_effect > _LIKELY_EFFECT:
             return []
-        return [Step(self._steps_at(trials.lengths[scouts][0]), self.bounds[0])]
+        rung = np.bincount(trials.rung[:5]).argmax()
+        tried, best = trials.octaves[trials.rung == rung], trials.octaves[trials.leaders[rung]]
+        wanted = [lowest] * bool(tried.min() > lowest + 1) + [min(_WRECKING, highest)] * bool(
+            tried.max() < min(_WRECKING, highest) - 1
+        )
+        wanted += [max(best - 0.1, lowest)] * bool(np.diff(np.sort(tried)).min(initial=1) > 0.2)
+        return [Step(self._steps_at(trials.rung_lengths[rung]), float(octave)) for octave in wanted]
 
     @property
     def _most_a_rung(self) -> int:
