@@ -30,3 +30,18 @@ def least_squares(trial, flattest=1e-3):
 
 def tried(result):
     return [(trial.number, trial.peak, trial.steps, trial.score) for trial in result.trials]
+
+
+def learning(best=3e-3, *, start=0):
+    """The share of a task that a run learns: none up to `start` updates, and then most around the `best` peak."""
+
+    def share(trial):
+        distance = math.log2(trial.peak / best)
+        progress = max(trial.steps - start, 0) / (trial.steps + 30)
+        return progress * math.exp(-(distance**2) / (6 if distance > 0 else 30))
+
+    return share
+
+
+def octaves_off(result, best):
+    return abs(math.log2(result.peak / best))

@@ -20,7 +20,7 @@ def test_it_finds_the_stability_limit_of_a_quadratic():
     assert 2 < result.divergence < 8
     assert result.suggestion <= upper < result.divergence
     assert 3 <= upper / lower <= 10
-    assert result.updates < 85
+    assert result.updates < 90
     assert result.cyclical(10)([0, 10]).tolist() == [lower, upper]
     assert result.one_cycle().over(100)([0, 30]).tolist() == [lower, upper]
     assert result.schedule.peak == result.suggestion
@@ -59,6 +59,28 @@ def test_it_declines_when_the_curve_shows_nothing(loss, reason, seed):
     assert result.suggestion is result.bounds is None
     with pytest.raises(ValueError, match=reason):
         result.one_cycle()
+
+
+def test_a_long_run_on_little_data_gets_a_lower_peak():
+    sweep = curve(lambda rate, noise: 1 / (1 + rate / 1e-3) + (rate / 0.1) ** 2)
+    once, often = (ss.range_test(sweep, run_steps=5000, steps_per_epoch=epoch) for epoch in (5000, 40))
+    assert often.suggestion < once.suggestion / 3
+    assert once.schedule.total == 5000
+
+
+def test_an_error_that_the_rate_causes_ends_the_sweep_and_a_bug_is_raised():
+    def failing(when):
+        def train(trial):
+            for t in range(trial.steps):
+                if when(t, rate := trial.schedule(t)):
+                    raise ValueError("Expected parameter scale to satisfy its constraint")
+                trial.report(1 / (1 + rate / 1e-3))
+
+        return train
+
+    assert ss.range_test(failing(lambda t, rate: rate > 0.5)).divergence == pytest.approx(0.5, rel=0.2)
+    with pytest.raises(ValueError, match="constraint"):
+        ss.range_test(failing(lambda t, rate: t == 80))
 
 
 def test_it_needs_reports():

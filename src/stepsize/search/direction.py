@@ -24,7 +24,7 @@ _LOWER = re.compile(r"\w*loss|err|error|r?mse|mae|nll|ppl|perplexity|bp[bc]|fid|
 _NAME, _NO_NAME = 5.0, 3.0  # For the way that a name suggests; for minimising, as most scores are losses.
 _SIGN = 8.0  # For the way that the training loss shows, or the first large move of the score.
 _ENOUGH, _SETTLED = 3.5, 9.0
-_TURN, _GROWTH = 0.05, 1.2  # Of the best gain.
+_TURN, _GROWTH = 0.05, 0.015  # Of the best gain.
 _WRECKED_LOSS = 4  # Times the untrained one, above it.
 _CHECKED_AFTER = (4, 6, 8, 10, 13, 20, 30, 50)  # Trials.
 _DRAWS = 192
@@ -53,10 +53,7 @@ def direction(settings: Settings, trials: tuple[TrialRecord, ...], *, final: boo
     named = named_direction(name)
     odds = leaning = hint = -_NO_NAME if named is None else _NAME if named else -_NAME
     for count in [count for count in _CHECKED_AFTER if count <= len(trials)] + [len(trials)] * final:
-        some = trials[:count]
-        by_form, by_signs = _odds_by_form(settings, some), _SIGN * (_way_of_the_loss(some) + _way_of_first_move(some))
-        leaning = hint + by_signs + by_form
-        odds = leaning if by_form and _is_learning(some, maximize=by_form > 0) else hint + by_signs
+        odds, leaning = (hint + part for part in _weigh(settings, trials[:count]))
         if abs(odds) > _SETTLED:
             break
     choice = "Say which is better, with maximize=True or maximize=False."
@@ -71,11 +68,21 @@ def direction(settings: Settings, trials: tuple[TrialRecord, ...], *, final: boo
     return Direction(odds > 0)
 
 
+def _weigh(settings: Settings, trials: tuple[TrialRecord, ...]) -> tuple[float, float]:
+    """Return the odds that higher is better, and the same with evidence that only longer trials could bear out."""
+    if len({trial.score for trial in trials if not trial.diverged}) < 2:
+        return 0.0, 0.0
+    by_signs, by_form = _SIGN * (_way_of_the_loss(trials) + _way_of_first_move(trials)), _odds_by_form(settings, trials)
+    if _is_learning(trials, maximize=by_form > 0):
+        return by_signs + by_form, by_signs + by_form
+    if _is_learning(trials, maximize=by_form <= 0):
+        return (odds := by_signs - math.copysign(_ENOUGH, by_form)), odds
+    return by_signs, by_signs + by_form
+
+
 def _odds_by_form(settings: Settings, trials: tuple[TrialRecord, ...]) -> float:
     """Return how much better the scores make a valley when higher ones count as better."""
     scored = [trial for trial in trials if not trial.diverged]
-    if len({trial.score for trial in scored}) < 2:
-        return 0.0
     higher, lower = (
         # Each way up measures the scores in a unit of its own.
         posterior.log_evidence - (len(scored) - 1) * math.log(posterior.trials.unit)
@@ -85,7 +92,7 @@ def _odds_by_form(settings: Settings, trials: tuple[TrialRecord, ...]) -> float:
 
 
 def _is_learning(trials: tuple[TrialRecord, ...], *, maximize: bool) -> bool:
-    """Whether the best gain turns at a higher peak, or grows with length. One that only levels off may be a wreck."""
+    """Whether the best gain turns at a higher peak, or grows with each length. One that only levels off may be a wreck."""
     gains = _gains(trials, maximize)
     best = max(gains, key=gains.__getitem__)
     turns = any(
@@ -93,8 +100,9 @@ def _is_learning(trials: tuple[TrialRecord, ...], *, maximize: bool) -> bool:
         for low, high in itertools.product(gains, trials)
         if low.steps == high.steps and low.peak < high.peak and gains[low] > 0
     )
-    shorter = [gain for trial, gain in gains.items() if trial.steps < best.steps and trial.peak >= best.peak]
-    grows = gains[best] > _GROWTH * max(shorter, default=math.inf) > 0
+    lengths = sorted({trial.steps for trial in gains if gains[trial] > 0})
+    growth = np.diff([max(gain for trial, gain in gains.items() if trial.steps == steps) for steps in lengths])
+    grows = len(growth) > 1 and growth.min() > _GROWTH * gains[best]
     return (turns or grows) and not _is_contradicted(trials, maximize=maximize)
 
 

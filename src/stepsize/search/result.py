@@ -39,7 +39,7 @@ class TuneResult:
         schedule: The schedule for the full run. None if the search was inconclusive, like the next three.
         peak: Its peak.
         interval: Where the best peak lies, nine times in ten.
-        drift: The factor by which the best peak is expected to change if the run were twice as long.
+        drift: The factor by which the best peak was changing with each doubling of the length.
         reason: Why the search was inconclusive, or None.
         maximize: Whether higher scores were taken to be better.
         candidates: Each schedule that was compared, the best first.

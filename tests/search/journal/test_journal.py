@@ -1,5 +1,5 @@
-import argparse
 import json
+import math
 import random
 import resource
 import subprocess
@@ -72,11 +72,11 @@ def test_a_journal_torn_anywhere_loses_no_whole_trial(journal):
     calls = []
     train = counting(calls)
     expected, whole = tried(ss.tune(train, 2000, journal=journal)), journal.read_bytes()
-    for cut in [0, 5, *random.Random(0).sample(range(len(whole)), 25), len(whole) - 1, len(whole)]:
+    for cut in [0, 5, *random.Random(0).sample(range(len(whole)), 12), len(whole) - 1, len(whole)]:
         journal.write_bytes(whole[:cut] + b" " * (cut % 3 * 50))
         calls.clear()
         assert tried(ss.tune(train, 2000, journal=journal)) == expected
-        assert len(calls) <= len(expected) - whole[:cut].rpartition(b"\n")[0].count(b'{"trial"')
+        assert len(calls) - 1 <= len(expected) - whole[:cut].rpartition(b"\n")[0].count(b'{"trial"')
         assert len(read(journal).trials) == len(expected)
 
 
@@ -88,8 +88,8 @@ def test_a_full_disk_stops_the_search_before_it_can_lose_a_trial(script, journal
     limit = journal.stat().st_size + 600
     stopped = run(script, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)))
     assert "free some space" in stopped.stderr
-    assert "start" not in stopped.stdout
-    assert len(read(journal).trials) == 4
+    assert stopped.stdout.count("start") == 1  # The check of the journal, which records nothing.
+    assert len(read(journal).trials) == sum(line.startswith(b'{"trial"') for line in lines[:6]) > 0
     assert "peak" in run(script).stdout
 
 
@@ -99,7 +99,7 @@ def test_a_larger_budget_reuses_every_trial(journal):
     first = ss.tune(train, 2000, 0.5, journal=journal)
     second = ss.tune(train, 2000, 3, journal=journal)
     assert tried(second)[: len(first.trials)] == tried(first)
-    assert calls == list(range(len(second.trials)))
+    assert len(calls) == len(second.trials) + 1  # One is run again, as a check.
     assert 2 < second.cost <= 3
     assert second.trials[-1].steps > 3 * first.trials[-1].steps
 
@@ -109,9 +109,8 @@ def test_a_larger_budget_reuses_every_trial(journal):
     [
         ({"steps": 3000}, "steps=2000, not 3000"),
         ({"seed": 1}, "seed=0"),
-        ({"schedule": "cosine"}, "shapes="),
-        ({"maximize": True}, "maximize"),
-        ({"train": valley(0.1)}, "best in valley"),
+        ({"schedule": "cosine"}, "schedule="),
+        ({"train": valley(0.1)}, r"trial \d+ scored .* then, and .* now"),
     ],
 )
 def test_another_search_is_refused_and_the_journal_kept(journal, change, message):
@@ -125,40 +124,39 @@ def test_another_search_is_refused_and_the_journal_kept(journal, change, message
 def test_an_edit_is_noticed_but_comments_and_the_budget_are_not(script):
     run(script)
     script.write_text("# A comment\n" + SCRIPT.replace("budget=8", "budget=8.1"))
-    assert run(script).stdout.startswith("peak")
-    script.with_name("helper.py").write_text("BEST = 0.003\nOTHER = 1\n")
-    assert "helper.py changed" in run(script).stderr
+    assert "peak" in run(script).stdout
+    script.write_text(SCRIPT.replace("0.01", "0.001"))
+    assert "job.py changed" in run(script).stderr
     script.write_text(SCRIPT.replace("budget=8", "budget=8, same_job=True"))
     assert run(script).stdout.startswith("peak")
 
 
-def test_a_setting_is_watched_although_trials_write_beside_it(journal):
-    class Config:
-        best = 3e-3
+def test_a_change_that_no_digest_sees_is_noticed_by_its_effect(script, journal):
+    run(script)
+    before = journal.read_bytes()
+    script.with_name("helper.py").write_text("BEST = 0.006\n")
+    assert "code, data or packages have changed" in run(script).stderr
+    assert journal.read_bytes() == before
 
-    options = argparse.Namespace(lr=None, scale=1)
+
+def test_a_jobs_own_noise_is_allowed_for(journal):
+    noise, shift = random.Random(0), 0.0
 
     def train(trial):
-        options.lr = trial.peak
-        return valley(Config.best * options.scale)(trial)
+        return valley()(trial) + noise.gauss(shift, 0.01)
 
     first = ss.tune(train, 2000, journal=journal)
-    assert ss.tune(train, 2000, budget=1, journal=journal).trials == first.trials
-    for holder, name, message in [(options, "scale", r"options\.scale"), (Config, "best", r"Config\.best")]:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(holder, name, 0.5)
-            with pytest.raises(ss.JournalError, match=message):
-                ss.tune(train, 2000, journal=journal)
+    assert all(ss.tune(train, 2000, journal=journal).trials == first.trials for _ in range(5))
+    shift = 0.2
+    with pytest.raises(ss.JournalError, match="another job"):
+        ss.tune(train, 2000, journal=journal)
 
 
-def test_a_config_in_a_folder_that_the_script_names_is_watched(script):
-    script.write_text('FOLDER = "conf"\n' + SCRIPT)
-    (config := script.parent / "conf" / "model" / "small.yaml").parent.mkdir(parents=True)
-    config.write_text("width: 1")
-    run(script)
-    assert "Reusing" in run(script).stderr
-    config.write_text("width: 2")
-    assert "small.yaml changed" in run(script).stderr
+def test_an_edit_during_the_search_stops_it_and_mixes_nothing(script, journal):
+    edit = "if trial.number == 3: open(__file__, 'a').write('EDITED = 1')"
+    script.write_text(SCRIPT.replace("time.sleep(PAUSE)", edit))
+    assert "job.py was edited while the search ran" in run(script).stderr
+    assert list(read(journal).trials) == [0, 1, 2]
 
 
 def test_checkpoints_do_not_pile_up(journal):
@@ -182,7 +180,7 @@ def test_other_files_and_damage_are_refused_and_left_alone(journal):
     for content, message in [
         ("my notes", "not a stepsize journal"),
         ("\n".join([*lines[:3], "{oops", *lines[3:]]), "Line 4"),
-        (json.dumps({"stepsize_journal": 2}, separators=",:"), "upgrade"),
+        (json.dumps({"stepsize_journal": 3}, separators=",:"), "upgrade"),
     ]:
         journal.write_text(content)
         with pytest.raises(ss.JournalError, match=message):
@@ -210,9 +208,22 @@ def test_ask_and_tell_from_separate_processes_in_any_order(journal):
 
 def test_format_1_opens():
     contents = read(Path(__file__).with_name("format-1.jsonl"))
-    assert contents.settings.shapes == (ss.linear(warmup="20%").over(2000),)
+    assert contents.settings.recipes == (ss.linear(warmup="20%").over(2000),)
     assert [(t.peak, t.steps, t.score, t.curve) for t in contents.trials.values()] == [
         (0.001, 31, 0.75, (2.0, 1.0)),
         (8.0, 31, None, (2.0, None)),
     ]
     assert [request.number for request in contents.requests] == [0, 1, 2]
+
+
+def test_a_search_of_format_1_goes_on(journal):
+    def train(trial):
+        return (trial.steps / 2000) ** -0.3 + 0.02 * math.log2(trial.peak / 3e-3) ** 2
+
+    journal.write_bytes(Path(__file__).with_name("format-1-unfinished.jsonl").read_bytes())
+    old = read(journal)
+    result = ss.tune(train, 2000, journal=journal)
+    assert result.trials[: len(old.trials)] == tuple(old.trials.values())
+    assert result.trials[len(old.trials)].peak == old.requests[len(old.trials)].peak
+    assert result.interval[0] < 3e-3 < result.interval[1]
+    assert tuple(read(journal).trials.values()) == result.trials

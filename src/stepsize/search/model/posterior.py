@@ -20,7 +20,7 @@ _CHOICES = 64
 
 
 class Advice(NamedTuple):
-    """The octave with the least expected regret, where the best one lies nine times in ten, and its drift."""
+    """The octave with the least expected regret, where the best one lies nine times in ten, and its drift of late."""
 
     octave: float
     interval: tuple[float, float]
@@ -84,9 +84,9 @@ class Posterior:
         octaves, regrets, values = self.regrets(lowest, highest)
         best = float(octaves[regrets.mean(1).argmin()])
         low, high = np.quantile(octaves[regrets.argmin(0)], [0.05, 0.95]).tolist()
-        drift = np.mean(self.valleys(1).place - self.valleys().place)
+        before, now = valleys(self.draws, np.array([[-1], [0]], np.float32), np.zeros(1, np.float32)).place
         settings = dict(zip(self.job.settings, map(float, values), strict=True))
-        return Advice(best, (min(low, best), max(high, best)), float(drift), settings)
+        return Advice(best, (min(low, best), max(high, best)), float(np.mean(now - before)), settings)
 
 
 class TrialPosterior(Posterior):

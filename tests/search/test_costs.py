@@ -1,0 +1,68 @@
+import math
+import time
+
+import pytest
+
+import stepsize as ss
+from tests.jobs import learning, octaves_off, tried
+
+STEPS = 2000
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [0.0]
+    for name in ("monotonic", "perf_counter"):
+        monkeypatch.setattr(time, name, lambda: now[0])
+    return now
+
+
+def timed(clock, run, start_up, first=0.0):
+    """A job whose full run takes `run` seconds, `start_up` of them before its first update."""
+
+    def train(trial):
+        clock[0] += start_up + (run - start_up) * trial.steps / STEPS + first * (trial.number == 0)
+        return 2.3 - 2 * learning()(trial)
+
+    return train
+
+
+@pytest.mark.parametrize("start_up", [3, 10, 15])
+def test_the_budget_holds_in_time(clock, start_up):
+    result = ss.tune(timed(clock, 100, start_up), STEPS)
+    assert 120 < clock[0] <= 151
+    assert (result.cost, result.seconds) == pytest.approx((clock[0] / 100, clock[0]))
+    assert result.updates < (1.5 - len(result.trials) * start_up / 200) * STEPS
+    assert octaves_off(result, 3e-3) < 2
+
+
+def test_a_job_that_starts_at_once_is_planned_by_updates_alone(clock):
+    untimed = tried(ss.tune(timed(clock, 0, 0), STEPS))
+    assert tried(ss.tune(timed(clock, 100, 0.5, first=20), STEPS)) == untimed
+    assert tried(ss.tune(timed(clock, 0.1, 0.02), STEPS)) == untimed
+
+
+def test_processes_that_search_in_step_ignore_their_own_clocks(clock, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert tried(ss.tune(timed(clock, 100, 10), STEPS)) == tried(ss.tune(timed(clock, 100, 3), STEPS))
+
+
+@pytest.mark.filterwarnings("ignore:The search is inconclusive")
+def test_a_start_too_slow_for_the_budget_is_named(clock):
+    result = ss.tune(timed(clock, 1000, 400), STEPS)
+    assert clock[0] < 1750
+    assert "Starting takes" in str(result)
+    assert "budget=" in str(result)
+
+
+def test_a_job_of_seconds_that_is_all_start_up_still_gets_its_answer_and_its_true_cost(clock):
+    result = ss.tune(timed(clock, 1, 0.9), STEPS)
+    assert octaves_off(result, 3e-3) < 1.5
+    assert result.cost == pytest.approx(clock[0], rel=0.1)
+
+
+def test_a_time_limit_shortens_the_trials_and_is_no_interruption(clock):
+    result = ss.tune(timed(clock, STEPS, 0), STEPS, budget=30, time_limit=1200)
+    assert 900 < clock[0] <= 1200
+    assert not result.interrupted
+    assert math.isclose(math.log2(result.peak), math.log2(3e-3), abs_tol=1.5)

@@ -1,0 +1,76 @@
+import pytest
+
+import stepsize as ss
+from stepsize.search.direction import named_direction
+from tests.jobs import learning, octaves_off
+
+learnt = learning()
+
+
+def accuracy(trial):
+    return 0.1 + 0.8 * learnt(trial)
+
+
+def fine_tuned_accuracy(reports):
+    """It starts high and gains little, and a high peak takes it to chance."""
+
+    def train(trial):
+        wrecked = 1 / (1 + (0.02 / trial.peak) ** 2)
+        for t in range(trial.steps if reports else 0):
+            trial.report(0.4 + 20 * wrecked * t / trial.steps)
+        return (0.84 + 0.03 * learning(1e-3)(trial)) * (1 - wrecked) + 0.1 * wrecked
+
+    return train
+
+
+@pytest.mark.parametrize("name", [None, "accuracy", "valAcc", "fitness", "quality"])
+def test_a_score_that_training_raises_is_maximised(name):
+    result = ss.tune(lambda trial: {name: accuracy(trial)} if name else accuracy(trial), 2000)
+    assert result.maximize
+    assert octaves_off(result, 3e-3) < 1.5
+    assert f"highest {name or 'score'}" in str(result)
+
+
+@pytest.mark.parametrize("name", ["depth_map_rmse", "quality"])
+def test_a_score_that_training_lowers_is_minimised(name):
+    result = ss.tune(lambda trial: {name: 1 - accuracy(trial), "other": 0}, 2000, metric=name)
+    assert not result.maximize
+    assert octaves_off(result, 3e-3) < 1.5
+
+
+def test_where_the_name_and_the_trials_disagree_it_stops_early_and_its_trials_serve_the_answer(tmp_path):
+    def train(trial):
+        return {"val_loss": accuracy(trial)}
+
+    with pytest.warns(UserWarning, match="val_loss sounds like a score to be minimised, but gentle training raises"):
+        asked = ss.tune(train, 2000, journal=tmp_path / "journal")
+    assert asked.peak is None
+    assert asked.cost < 0.3
+    answered = ss.tune(train, 2000, journal=tmp_path / "journal", maximize=True)
+    assert answered.trials[: len(asked.trials)] == asked.trials
+    assert octaves_off(answered, 3e-3) < 1.5
+
+
+def test_a_wreck_is_never_taken_for_learning():
+    with pytest.warns(UserWarning, match="maximize=True or maximize=False"):
+        assert ss.tune(fine_tuned_accuracy(reports=False), 2000).peak is None
+    result = ss.tune(fine_tuned_accuracy(reports=True), 2000)
+    assert result.maximize
+    assert 1e-4 < result.peak < 3e-3
+
+
+def test_the_wrong_direction_given_outright_gets_no_answer():
+    with pytest.warns(UserWarning, match="pass maximize=True"):
+        assert ss.tune(accuracy, 2000, maximize=False).peak is None
+
+
+@pytest.mark.parametrize(
+    ("names", "higher"),
+    [
+        (["eval_accuracy", "valAcc", "macroF1", "mAP", "Acc@1", "val/mIoU"], True),
+        (["val_loss", "depth_map_rmse", "top1_error", "Average loss", "trainloss"], False),
+        (["score", "neg_log_loss", "mapping", None], None),
+    ],
+)
+def test_names_are_hints(names, higher):
+    assert {named_direction(name) for name in names} == {higher}
