@@ -38,7 +38,7 @@ def learning(best=3e-3, *, start=0):
     def share(trial):
         distance = math.log2(trial.peak / best)
         progress = max(trial.steps - start, 0) / (trial.steps + 30)
-        return progress * math.exp(-(distance**2) / (6 if distance > 0 else 30))
+        return progress * math.exp(-(distance**2) / (15 if distance > 0 else 60))
 
     return share
 

@@ -27,7 +27,9 @@ from stepsize.search.model.valley import valleys
 from stepsize.search.settings import DEFAULT_RECIPE, Settings
 from stepsize.trials import TrialRecord
 
-NOT_BY_VALLEYS = ("place", "untrained", "onset", "jump")
+NOT_BY_VALLEYS = ("place", "untrained", "luck", "onset", "jump")
+# Users' jobs vary more than the corpus does, whose jobs are small and mostly seeded.
+LEAST_SPREAD = {"noise": 2.3, "misfit": 0.55, "left": 0.45, "width": 0.5, "widening": 0.08, "drift": 0.22, "bend": 0.15}
 BUDGETS = (1.5, 0.5, 0.2)
 # What is fitted of the forecast, with the spread of a normal prior around its starting value.
 FORECAST = {
@@ -95,6 +97,7 @@ def fit_valleys(jobs, rounds):
                 belief.weights[fact] += move * belief.spread
             # A short chain's draws lie a little closer together than the posterior's.
             belief.spread *= math.sqrt(np.mean((normal.mean(1) - facts @ moves) ** 2 + 1.2 * normal.var(1)))
+            belief.spread = max(belief.spread, LEAST_SPREAD.get(name, 0))
 
 
 def replayed_cases(job, index):

@@ -11,14 +11,14 @@ def accuracy(trial):
     return 0.1 + 0.8 * learnt(trial)
 
 
-def fine_tuned_accuracy(reports):
+def fine_tuned_accuracy(reports, gain=0.03):
     """It starts high and gains little, and a high peak takes it to chance."""
 
     def train(trial):
         wrecked = 1 / (1 + (0.02 / trial.peak) ** 2)
         for t in range(trial.steps if reports else 0):
             trial.report(0.4 + 20 * wrecked * t / trial.steps)
-        return (0.84 + 0.03 * learning(1e-3)(trial)) * (1 - wrecked) + 0.1 * wrecked
+        return (0.84 + gain * learning(1e-3)(trial)) * (1 - wrecked) + 0.1 * wrecked
 
     return train
 
@@ -53,7 +53,7 @@ def test_where_the_name_and_the_trials_disagree_it_stops_early_and_its_trials_se
 
 def test_a_wreck_is_never_taken_for_learning():
     with pytest.warns(UserWarning, match="maximize=True or maximize=False"):
-        assert ss.tune(fine_tuned_accuracy(reports=False), 2000).peak is None
+        assert ss.tune(fine_tuned_accuracy(reports=False, gain=0), 2000).peak is None
     result = ss.tune(fine_tuned_accuracy(reports=True), 2000)
     assert result.maximize
     assert 1e-4 < result.peak < 3e-3

@@ -82,7 +82,7 @@ def test_an_error_that_goes_away_is_not():
         (IndexError, lambda trial: trial.steps > 250),
         (RuntimeError, lambda trial: trial.number >= 3),
         (KeyError, lambda trial: trial.peak > 0.05),
-        (OverflowError, lambda trial: True),
+        (OverflowError, lambda trial: trial.peak > 0),
     ],
 )
 def test_a_bug_is_raised(error, when):

@@ -17,6 +17,8 @@ class Costs(NamedTuple):
 
     pace: float | None
     overhead: float
+    is_least: bool = False
+    """Whether the updates took too little time to be seen, so that the overhead may be any larger."""
 
     def of(self, trials: Sequence[TrialRecord]) -> float:
         """Return what trials cost, in updates."""
@@ -28,7 +30,7 @@ class Costs(NamedTuple):
         Processes that search in step must agree on each trial, and their clocks would not. And no search of a job that
         is mostly start-up could keep to a budget in time: if that takes seconds, they are better than no answer.
         """
-        is_quick = self.overhead > steps and self.overhead * (self.pace or 0) < _QUICK_SECONDS
+        is_quick = (self.is_least or self.overhead > steps) and self.overhead * (self.pace or 0) < _QUICK_SECONDS
         return self._replace(overhead=0.0) if is_quick or is_one_of_several() else self
 
 
@@ -61,4 +63,4 @@ def measure(trials: Sequence[TrialRecord], steps: int) -> Costs:
     pace = (long_seconds - seconds) / long
     if seconds < max(_NEGLIGIBLE_SECONDS, _NEGLIGIBLE_SHARE * pace * steps):
         return Costs(long_seconds / long, 0.0)
-    return Costs(pace, seconds / pace)
+    return Costs(pace, seconds / pace, is_least=seconds > (1 - 2 * _JITTER) * long_seconds)

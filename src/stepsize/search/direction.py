@@ -24,7 +24,8 @@ _LOWER = re.compile(r"\w*loss|err|error|r?mse|mae|nll|ppl|perplexity|bp[bc]|fid|
 _NAME, _NO_NAME = 5.0, 3.0  # For the way that a name suggests; for minimising, as most scores are losses.
 _SIGN = 8.0  # For the way that the training loss shows, or the first large move of the score.
 _ENOUGH, _SETTLED = 3.5, 9.0
-_TURN, _GROWTH = 0.05, 0.015  # Of the best gain.
+_TURN, _GROWTH = 0.15, 0.015  # Of the best gain.
+_STILL = 0.02  # Of a large move of the score.
 _WRECKED_LOSS = 4  # Times the untrained one, above it.
 _CHECKED_AFTER = (4, 6, 8, 10, 13, 20, 30, 50)  # Trials.
 _DRAWS = 192
@@ -53,6 +54,8 @@ def direction(settings: Settings, trials: tuple[TrialRecord, ...], *, final: boo
     named = named_direction(name)
     odds = leaning = hint = -_NO_NAME if named is None else _NAME if named else -_NAME
     for count in [count for count in _CHECKED_AFTER if count <= len(trials)] + [len(trials)] * final:
+        if _is_unopposed(trials[:count], maximize=hint > 0):
+            return Direction(hint > 0)
         odds, leaning = (hint + part for part in _weigh(settings, trials[:count]))
         if abs(odds) > _SETTLED:
             break
@@ -60,11 +63,11 @@ def direction(settings: Settings, trials: tuple[TrialRecord, ...], *, final: boo
     if named is not None and (odds > 0) != named:
         sounds, moves = ("maximised", "lowers") if named else ("minimised", "raises")
         doubt = f"{name} sounds like a score to be {sounds}, but gentle training {moves} it. {choice}"
-        return Direction(named, doubt, abs(odds) > _SETTLED)
+        return Direction(named, doubt, abs(odds) > _ENOUGH and len(trials) > _CHECKED_AFTER[0])
     is_weak = abs(odds) < (_ENOUGH if final else _SETTLED - 2)
     if named is None and (is_weak or (final and _is_contradicted(trials, maximize=odds > 0))):
         doubt = f"the trials do not show whether higher or lower scores are better. {choice}"
-        return Direction(leaning > 1, doubt, is_settled=False)
+        return Direction(leaning > 0, doubt, is_settled=False)
     return Direction(odds > 0)
 
 
@@ -74,14 +77,22 @@ def _weigh(settings: Settings, trials: tuple[TrialRecord, ...]) -> tuple[float, 
         return 0.0, 0.0
     by_signs, by_form = _SIGN * (_way_of_the_loss(trials) + _way_of_first_move(trials)), _odds_by_form(settings, trials)
     if _is_learning(trials, maximize=by_form > 0):
-        return by_signs + by_form, by_signs + by_form
+        is_rivalled = _is_learning(trials, maximize=by_form <= 0)
+        return by_signs + by_form, by_signs + by_form + math.copysign(_ENOUGH, by_form) * (not is_rivalled)
     if _is_learning(trials, maximize=by_form <= 0):
-        return (odds := by_signs - math.copysign(_ENOUGH, by_form)), odds
+        by_form = -math.copysign(_ENOUGH, by_form)
+        return by_signs + by_form, by_signs + 2 * by_form
     return by_signs, by_signs + by_form
 
 
 def _odds_by_form(settings: Settings, trials: tuple[TrialRecord, ...]) -> float:
     """Return how much better the scores make a valley when higher ones count as better."""
+    # A way up in which nothing is gained explains the peaks that do nothing to perfection, so one of them is enough.
+    moves = {trial: abs(_rise(trials, trial)) for trial in trials if not trial.diverged}
+    large = np.quantile([move for move in moves.values() if move], 0.8)
+    first_move = min(trial.peak for trial, move in moves.items() if move > _STILL * large)
+    still = sorted((trial for trial in moves if trial.peak < first_move), key=_peak)[1:-1]
+    trials = tuple(trial for trial in trials if trial not in still)
     scored = [trial for trial in trials if not trial.diverged]
     higher, lower = (
         # Each way up measures the scores in a unit of its own.
@@ -106,11 +117,26 @@ def _is_learning(trials: tuple[TrialRecord, ...], *, maximize: bool) -> bool:
     return (turns or grows) and not _is_contradicted(trials, maximize=maximize)
 
 
+def _is_unopposed(trials: tuple[TrialRecord, ...], *, maximize: bool) -> bool:
+    """Whether no score has moved the other way at all, and the gain is less again at the highest peak of its length."""
+    gains = _gains(trials, maximize)
+    if min(gains.values(), default=-1) < 0:
+        return False
+    best = max(gains, key=gains.__getitem__)
+    highest = max((trial for trial in gains if trial.steps == best.steps), key=_peak)
+    return gains[highest] < (1 - _GROWTH / 2) * gains[best]
+
+
 def _is_contradicted(trials: tuple[TrialRecord, ...], *, maximize: bool) -> bool:
     """Whether a gentler peak than the best one loses more than that gains."""
     gains = _gains(trials, maximize)
     best = max(gains, key=gains.__getitem__)
-    return any(-gain > gains[best] > 0 for trial, gain in gains.items() if trial.peak < best.peak)
+    harmed = [trial for trial, gain in gains.items() if trial.peak < best.peak and -gain > gains[best] > 0]
+    gaining = [trial for trial, gain in gains.items() if gain > 0]
+    # A longer run may well bear a peak that wrecks a short one.
+    return any(
+        not any(own.steps > trial.steps and 1 / 4 < own.peak / trial.peak < 4 for own in gaining) for trial in harmed
+    )
 
 
 def _gains(trials: tuple[TrialRecord, ...], maximize: bool) -> dict[TrialRecord, float]:
@@ -124,7 +150,9 @@ def _way_of_the_loss(trials: tuple[TrialRecord, ...]) -> float:
         return 0.0
     fitted = min((trial for trial in falls if falls[trial] > evidence.CLEAR_FALL), key=_peak, default=None)
     wrecked = max((trial for trial in falls if falls[trial] < -_WRECKED_LOSS), key=_peak, default=None)
-    return float(np.sign(np.sign(_rise(trials, fitted)) - np.sign(_rise(trials, wrecked))))
+    largest = max(abs(_rise(trials, trial)) for trial in falls)
+    harm = _rise(trials, wrecked) * (abs(_rise(trials, wrecked)) > largest / 2)  # A wreck may score at chance.
+    return float(np.sign(np.sign(_rise(trials, fitted)) - np.sign(harm)))
 
 
 def _way_of_first_move(trials: tuple[TrialRecord, ...]) -> float:
@@ -132,7 +160,7 @@ def _way_of_first_move(trials: tuple[TrialRecord, ...]) -> float:
     rises = {trial: _rise(trials, trial) for trial in trials if not trial.diverged}
     by_size = sorted(rises, key=lambda trial: abs(rises[trial]), reverse=True)
     opposite = next((trial for trial in by_size if rises[trial] * rises[by_size[0]] < 0), None)
-    if opposite and opposite.peak > by_size[0].peak and abs(rises[opposite]) > _TURN * abs(rises[by_size[0]]):
+    if opposite and opposite.peak > by_size[0].peak and abs(rises[opposite]) > _STILL * abs(rises[by_size[0]]):
         return float(np.sign(rises[by_size[0]]))
     return 0.0
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from stepsize.search.model.observations import Job, Observations
 from stepsize.search.model.posterior import TrialPosterior
+from stepsize.search.model.prior import priors
 from stepsize.search.settings import Settings
 from stepsize.trials.record import TrialRecord
 
@@ -15,6 +16,8 @@ CLEAR_FALL = 0.2
 """A share of the training loss that is more than the luck of a few batches."""
 _USUAL_EPOCH = 300  # Updates, where a script counts only epochs.
 _UNTRAINED_DOSE = 1e-3  # Peak × updates at which next to nothing is learnt.
+_LUCKIEST = 1.5  # Times the untrained accuracy.
+_FAR = 9  # Octaves.
 _STEADY_STEPS = 30  # The training loss of a shorter trial is mostly luck.
 
 
@@ -42,9 +45,9 @@ def loss_fall(trials: Sequence[TrialRecord], trial: TrialRecord) -> float:
 
 
 def has_steady_loss(trials: Sequence[TrialRecord]) -> bool:
-    """Whether the untrained training loss keeps clear of zero, unlike a policy's, so that shares of it mean much."""
-    losses = [loss for loss in gentlest(trials).curve if loss is not None]
-    return bool(losses) and abs(np.mean(losses)) > 2 * float(np.std(losses))
+    """Whether the training loss is always positive, unlike a policy's, so that shares of it mean something."""
+    losses = [loss for trial in trials for loss in trial.curve if loss is not None]
+    return min(losses, default=0) > 0
 
 
 def _untrained_loss(trials: Sequence[TrialRecord]) -> float:
@@ -55,17 +58,32 @@ def _untrained_loss(trials: Sequence[TrialRecord]) -> float:
 @lru_cache(maxsize=16)
 def posterior(settings: Settings, trials: tuple[TrialRecord, ...], maximize: bool, draws: int) -> TrialPosterior:
     """Return what the trials of one recipe show, given which way is better. At least one must have a score."""
-    scores = np.array([math.nan if trial.score is None else trial.score for trial in trials]) * (-1) ** maximize
+    scores = (
+        np.array([_earned(trials, trial) if maximize else trial.score for trial in trials], float) * (-1) ** maximize
+    )
     lengths = np.log2([trial.steps / settings.steps for trial in trials])
     observations = Observations(np.log2([trial.peak for trial in trials]), lengths, scores)
     per_epoch = settings.steps_per_epoch or next(filter(None, (trial.steps_per_epoch for trial in trials)), None)
     steps, passes = settings.steps, per_epoch and settings.steps / per_epoch
     if settings.counts_epochs:
         steps, passes = settings.steps * _USUAL_EPOCH, settings.steps
-    job = Job(steps, passes, guess(settings, trials), maximized=maximize)
+    best, own = trials[int(np.nanargmin(scores))], guess(settings, trials)
+    # A best trial far from where one was expected is the better guess, and the sampler needs to start near it.
+    octave, expected = math.log2(best.peak), priors().valley["place"].mean if own is None else own
+    is_far = abs(octave - expected) > _FAR and not math.isclose(
+        best.score or 0, gentlest(trials).score or 0, rel_tol=CLEAR_FALL
+    )
+    job = Job(steps, passes, octave if is_far else own, maximized=maximize)
     if (untrained := gentlest(trials)).peak * untrained.steps < _UNTRAINED_DOSE:
-        job = _with_progress(job, trials, trials[int(np.nanargmin(scores))])
+        job = _with_progress(job, trials, best)
     return TrialPosterior(job, observations, draws)
+
+
+def _earned(trials: Sequence[TrialRecord], trial: TrialRecord) -> float | None:
+    """Return an accuracy without its luck: a wrecked model's is chance, which may beat one that has barely begun."""
+    untrained = gentlest(trials).score or 0.0
+    is_lucky = trial.score is not None and untrained < trial.score < min(_LUCKIEST * untrained, 1)
+    return untrained if is_lucky and loss_fall(trials, trial) < -CLEAR_FALL and has_steady_loss(trials) else trial.score
 
 
 def _with_progress(job: Job, trials: Sequence[TrialRecord], best: TrialRecord) -> Job:

@@ -161,14 +161,14 @@ def conclude(settings: Settings, trials: Sequence[TrialRecord], *, interrupted: 
     if not (scored := [recipe for recipe, reason in enumerate(reasons) if not reason]):
         return result
 
-    maximize, which_way, _ = direction(settings, own[scored[0]], final=True)
+    maximize, which_way, is_settled = direction(settings, own[scored[0]], final=True)
     advice: dict[int, Advice] = {}
     for recipe in scored:
         posterior = evidence.posterior(settings, own[recipe], maximize, _DRAWS)
         advice[recipe] = posterior.advice(*settings.bounds[recipe])
         doubt = verdict.doubt(posterior, advice[recipe], settings.bounds[recipe][0])
         # Noise has no direction either, and is the more useful thing to say.
-        reasons[recipe] = doubt if doubt is verdict.NO_EFFECT else which_way or doubt
+        reasons[recipe] = doubt if doubt is verdict.NO_EFFECT and not (which_way and is_settled) else which_way or doubt
     if not (sound := [recipe for recipe in scored if not reasons[recipe]]):
         return replace(result, reason=reasons[scored[0]], maximize=maximize)
 

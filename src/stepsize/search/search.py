@@ -24,7 +24,7 @@ from stepsize.trials.trial import LOG, Trial
 _FEWEST = {"updates": (20, 60), "epochs": (5, 10)}  # In the full run, and to spend on each recipe.
 _SHORTEST = 4  # Updates.
 _DRAWS = 384
-_MOST_SCOUTS = 10
+_MOST_IN_DOUBT = 14  # Trials.
 _TIME_MARGIN = 0.9
 _UNTIMED_UPDATES = 1000  # Planning for so few keeps the first trials, which set the pace, short.
 
@@ -247,10 +247,12 @@ class Search:
             return []
         share = left / len(own)
         rounds = [self._round_of(self._planner(i, overhead), some, maximize, share) for i, some in enumerate(own)]
-        if doubt and 2 < len(own[0]) < _MOST_SCOUTS:  # Scout both ways up, before any longer trial is spent on one.
-            both = rounds[0][:1] + self._round_of(self._planner(0, overhead), own[0], not maximize, share / 2)[:1]
-            steps = max(trial.steps for trial in own[0])
-            rounds[0] = [step for step in dict.fromkeys(both) if step.steps == steps] or rounds[0]
+        if doubt and 2 < len(own[0]) < _MOST_IN_DOUBT and rounds[0]:
+            # Try both ways up, as long as trials are short.
+            planner = self._planner(0, overhead)
+            both = dict.fromkeys(rounds[0][:1] + self._round_of(planner, own[0], not maximize, share)[:1])
+            if planner.ladder(steps := min(step.steps for step in both), share - 2 * (steps + overhead)):
+                rounds[0] = [step for step in both if step.steps == steps]
         # Recipes move to a longer length together: those that are ready wait for the others.
         shortest = min((steps[0].steps for steps in rounds if steps), default=0)
         wanted = [(i, step) for i, steps in enumerate(rounds) for step in steps if steps[0].steps == shortest]
@@ -261,12 +263,13 @@ class Search:
         ]
 
     def _round_of(self, planner: Planner, trials: tuple[TrialRecord, ...], maximize: bool, left: float) -> list[Step]:
-        if trials and (left < max(trial.steps for trial in trials) or verdict.dead_end(self.settings, trials)):
+        if trials and (
+            left < min(trial.steps for trial in trials) + planner.overhead or verdict.dead_end(self.settings, trials)
+        ):
             return []
-        if len(trials) <= 2:
-            done = [Step(trial.steps, math.log2(trial.peak)) for trial in trials]
-            opening = planner.opening(left, evidence.guess(self.settings, trials), done)
-            return opening[: max(int(left // opening[0].steps), 1)]
+        done = [Step(trial.steps, math.log2(trial.peak)) for trial in trials]
+        if len(trials) <= 2 and (opening := planner.opening(left, evidence.guess(self.settings, trials), done)):
+            return opening
         return planner.next_round(evidence.posterior(self.settings, trials, maximize, _DRAWS), left)
 
     def _folder(self, number: int) -> Path:

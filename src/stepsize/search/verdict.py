@@ -10,7 +10,8 @@ from stepsize.search.model.posterior import HIGHEST, Advice, TrialPosterior
 from stepsize.search.settings import Settings, rounded
 from stepsize.trials.record import TrialRecord
 
-_ODDS_OF_AN_EFFECT = 3.0  # In natural logs.
+_ODDS_OF_AN_EFFECT = {False: 2.0, True: 0.5}  # In natural logs, by whether trials are few.
+_FEW = 7
 _WIDEST = 12.0  # Octaves.
 _WRECKING_PEAK = 1.0
 _TELLING_DIGITS = 4
@@ -60,8 +61,9 @@ def lack_of_scores(settings: Settings, trials: Sequence[TrialRecord]) -> str | N
 
 def doubt(posterior: TrialPosterior, advice: Advice, lowest: float) -> str | None:
     """Return why the model's advice is not to be trusted, if it is not."""
-    if posterior.odds_of_an_effect < _ODDS_OF_AN_EFFECT:
-        return NO_EFFECT
+    # A few trials cannot rule noise out as firmly, however plain their valley.
+    if posterior.odds_of_an_effect < _ODDS_OF_AN_EFFECT[is_few := (count := len(posterior.trials.scores)) <= _FEW]:
+        return f"{count} trials are too few to tell this valley from noise. Raise the budget." if is_few else NO_EFFECT
     if not posterior.trials.gains[posterior.trials.leaders[-1]] > 2 * np.median(noise(posterior.draws)):
         other = "lower" if posterior.job.maximized else "higher"
         return (

@@ -59,11 +59,12 @@ def test_twenty_kills_repeat_only_the_trials_in_flight(script, journal):
     for _ in range(20):
         finished = set(read(journal).trials) if journal.exists() else set()
         with subprocess.Popen([sys.executable, script], cwd=script.parent, stdout=subprocess.PIPE, text=True) as child:
-            output = child.stdout.readline()
+            output = "".join(child.stdout.readline() for _ in range(1 + bool(finished)))
             time.sleep(moments.uniform(0, 0.02))
             child.kill()
             output += child.stdout.read()
-        assert not finished & {int(line.split()[1]) for line in output.splitlines() if line.startswith("start ")}
+        started = [int(line.split()[1]) for line in output.splitlines() if line.startswith("start ")]
+        assert not finished & set(started[1:])  # The first is the check that the job is the same.
     assert run(script).stdout.splitlines()[-1] == unbroken.splitlines()[-1]
     assert [(t.peak, t.steps) for t in read(journal).trials.values()] == [(t.peak, t.steps) for t in expected.values()]
 

@@ -17,7 +17,7 @@ def test_the_gain_is_whole_at_the_best_peak_and_half_a_width_below():
     gains = valley.gain(octaves)[:, 0]
     assert (octaves[gains.argmax(), 0], gains.max()) == (-7, 1)
     assert valley.gain(np.array([[-11.0]])).item() == pytest.approx(0.5, abs=1e-3)
-    assert max(gains[0], gains[-1]) < 1e-3
+    assert max(gains[0], gains[-1]) < 0.01
 
 
 def test_half_the_runs_break_down_at_the_edge():

@@ -29,8 +29,8 @@ def most_telling(
         first: One that has been chosen already.
     """
     valley, trials = posterior.valleys(length), posterior.trials
-    low, high = np.quantile(np.minimum(valley.place, valley.edge), [0.05, 0.95])
-    octaves = np.linspace(*np.clip([low, high + 0.5], *bounds), _CANDIDATES)
+    low, high = (np.quantile(np.minimum(valley.place, valley.edge), [0.05, 0.95]) + np.array([0, 0.5])).clip(*bounds)
+    octaves = np.linspace(low, high, _CANDIDATES)
     octaves = octaves if first is None else np.append(octaves, first)
     is_new = length > posterior.anchor[0] + 1e-3
     tried = trials.octaves[(trials.rung == trials.rung.max()) & (not is_new)]

@@ -8,12 +8,15 @@ best peak count most. Each rung's depth is linear in its scores, and is integrat
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stepsize.search.model.observations import Floats, Job, Observations
 from stepsize.search.model.prior import Parameters, priors
 from stepsize.search.model.valley import Valleys, valleys
 
 _LEAST_GAIN = 1e-4
+_LUCKIEST = 3  # Standard deviations that the best trial may owe to noise.
+_CLEARANCE = 8  # Octaves.
 _LEAST_REACH = 0.004  # No valley is taken to be over 250 times as deep as the gain that was seen.
 
 
@@ -31,7 +34,7 @@ def student(error_squared: Floats, variance: Floats | float) -> Floats:
     return density
 
 
-def misfit(draws: Parameters, gain: Floats, is_above: Floats, asleep: Floats | float) -> Floats:
+def misfit(draws: Parameters, gain: Floats, is_above: NDArray[np.bool_], asleep: Floats | float) -> Floats:
     """Return how far a score may lie from its valley, as a share of the depth."""
     errors = priors().errors
     side = np.where(is_above, np.float32(errors.right_wall), np.sqrt(gain + errors.plateau**2))
@@ -40,8 +43,8 @@ def misfit(draws: Parameters, gain: Floats, is_above: Floats, asleep: Floats | f
 
 
 def noise(draws: Parameters) -> Floats:
-    """Return the noise of a score, in the observations' unit."""
-    return np.exp2(draws["noise"].clip(-20, 8))
+    """Return the noise of a score, in the observations' unit. Where nothing is learnt yet, that unit is noise too."""
+    return np.exp2(np.where(draws["luck"] > 0, 0.3 * draws["noise"] + 1.5, draws["noise"]).clip(-20, 8))
 
 
 class Likelihood:
@@ -90,7 +93,8 @@ class Likelihood:
 
         # A rung is about as deep as its best trial implies, and no shallower than a cheaper one.
         head_start = shares[trials.gentlest] * (not self._job.untrained)
-        implied = self._seen / np.maximum(shares[trials.leaders] - head_start, _LEAST_REACH)
+        reach = np.maximum(shares[trials.leaders] - head_start, _LEAST_REACH + errors.asleep * self.asleep)
+        implied = np.maximum((self._seen - _LUCKIEST * scatter) / reach, self._seen)
         for rung in range(1, len(implied)):
             np.maximum(implied[rung], implied[rung - 1], out=implied[rung])
         scale = implied[trials.rung]
@@ -109,6 +113,9 @@ class Likelihood:
         scored = (1 - broken) * sound + (1 - errors.diverging) * broken * wrecked
         of_trials = self._counted @ np.log(np.where(self._diverged, errors.diverging * broken, scored) + 1e-30)
         of_depths = np.log(student((depths - implied) ** 2, 1 / prior_precision) * np.sqrt(2 * np.pi / precision))
+        # A valley lies well above the peaks that learn nothing.
+        too_near = np.maximum(self._octaves[trials.gentlest] + _CLEARANCE - draws["place"], 0) * self._job.untrained
+        of_trials -= too_near**2 / 2
         unseen = np.log(implied[-1] / self._seen.max()) * errors.unseen  # Trials seldom miss nearly all of a valley.
         return Fit(of_trials + of_depths.sum(0) - unseen, depths, 1 / precision)
 

@@ -62,14 +62,11 @@ class Planner:
         count = min(max(self.width - 1, 3 if guess is None else 2), 10)
         low, high = _SCOUTED if guess is None else (guess + offset for offset in _AROUND_A_GUESS)
         spare = max(count - 3, 0)
-        high = min(max(high + spare, self.bounds[0] + 4), self.bounds[1])
-        octaves = np.linspace(max(min(low - spare, high - 4), self.bounds[0]), high, count).tolist()
+        octaves = self._spread(low - spare, high + spare, count)
         if done:
-            # Scouts may as well be longer where starting them costs more than they do.
-            steps = self._whole(min(self.overhead / 2, left / 16))
-            steps = steps if steps >= 2 * done[0].steps else done[0].steps
-            tried = [step.octave for step in done if step.steps == steps and step.octave > self.bounds[0] + 1]
-            return [Step(steps, octave) for octave in octaves if all(abs(octave - other) > 1.5 for other in tried)]
+            steps, tried = done[0].steps, [step.octave for step in done]
+            wanted = [Step(steps, octave) for octave in octaves if all(abs(octave - other) > 1.5 for other in tried)]
+            return wanted[: int(left // (steps + self.overhead))]
         steps = self._whole(max(min(left * _SCOUT_SHARE, self.steps / 16), min(_USEFUL_STEPS, left / 16)))
         # The untrained one comes second, since the first pays for imports.
         trials = [Step(steps, octaves.pop(count // 2)), Step(self._whole(steps / 4), self.bounds[0])]
@@ -79,11 +76,12 @@ class Planner:
     def next_round(self, posterior: TrialPosterior, left: float) -> list[Step]:
         """Return the next trials, all of one length; none at the end."""
         trials = posterior.trials
-        steps, tried = self._steps_at(trials.lengths.max()), np.count_nonzero(trials.rung == trials.rung.max())
+        steps, tried = self._steps_at(trials.lengths.max()), int(np.sum(trials.rung == trials.rung.max()))
         longer = self.ladder(steps, left)
-        if (room := min(int(left // (steps + self.overhead)), self._most_a_rung - tried)) > 0:
-            if control := self._control(posterior):
-                return control[: int(left // (control[0].steps + self.overhead))]
+        room = min(int(left // (steps + self.overhead)), self._most_a_rung - tried)
+        if control := self._control(posterior, left if longer else left - room * (steps + self.overhead)):
+            return control
+        if room > 0:
             stage = "first" if tried >= len(trials.rung) - 2 else "middle" if longer else "last"
             beyond = farther(posterior, _BEYOND[stage], self.bounds)
             count = min(max(self.width, 2 if beyond is None and (longer or room > 4) else 1), room)
@@ -94,6 +92,11 @@ class Planner:
         if not longer:
             return []
         count = min(max(self.width, 2), self._count(is_last=len(longer) == 1), int(left // (longer[0] + self.overhead)))
+        if posterior.odds_of_an_effect < 0:  # Nothing is learnt yet, so the scores so far say nothing of where to look.
+            guess, most = posterior.job.guess, max(int(left // (longer[0] + self.overhead)), 1)
+            low, high = _SCOUTED if guess is None else (min(guess, _SCOUTED[0]), max(guess + 3, _SCOUTED[1] - 2))
+            count = min(max(self.width, round((high - low) / 5) + 1), most)
+            return [Step(longer[0], octave) for octave in self._spread(low, high, count)]
         options = most_telling(posterior, math.log2(longer[0] / self.steps), count, self.bounds)
         return [Step(longer[0], octave) for octave, _ in options]
 
@@ -124,7 +127,13 @@ class Planner:
             return []
         return sorted({self._whole(longest * (steps / longest) ** (i / rungs)) for i in range(rungs)} - {steps})
 
-    def _control(self, posterior: TrialPosterior) -> list[Step]:
+    def _spread(self, low: float, high: float, count: int) -> list[float]:
+        """Return evenly spaced octaves, moved within the bounds."""
+        high = min(max(high, self.bounds[0] + 4), self.bounds[1])
+        octaves: list[float] = np.linspace(max(min(low, high - 4), self.bounds[0]), high, count).tolist()
+        return octaves
+
+    def _control(self, posterior: TrialPosterior, spare: float) -> list[Step]:
         """While the peak may have no effect, ask for the scouts that test it best: no peak, too much, and a repeat."""
         trials, (lowest, highest) = posterior.trials, self.bounds
         if len(trials.rung) < 6 or posterior.odds_of_an_effect > _LIKELY_EFFECT:
@@ -135,7 +144,8 @@ class Planner:
             tried.max() < min(_WRECKING, highest) - 1
         )
         wanted += [max(best - 0.1, lowest)] * bool(np.diff(np.sort(tried)).min(initial=1) > 0.2)
-        return [Step(self._steps_at(trials.rung_lengths[rung]), float(octave)) for octave in wanted]
+        steps = self._steps_at(trials.rung_lengths[rung])
+        return [Step(steps, float(octave)) for octave in wanted[: int(spare // (steps + self.overhead))]]
 
     @property
     def _most_a_rung(self) -> int:

@@ -73,7 +73,8 @@ class Posterior:
         values = [np.sum(other.weight * other.best) / other.weight.sum() for other in valley.settings]
         places = valley.place - valley.octaves_for(0 * valley.place, values)
         low, high = np.quantile(places + np.minimum(valley.edge - valley.place, 0), [0.005, 0.995])
-        octaves = np.linspace(*np.clip([low - 1.5, high + 0.5], lowest, highest), _CHOICES, dtype=np.float32)
+        low, high = np.clip([low - 1.5, high + 0.5], lowest, highest)
+        octaves = np.linspace(low, high, _CHOICES, dtype=np.float32)
         acting = valley.octaves_for(octaves[:, None], values)
         broken = valley.breakdown(acting)
         losses = (1 - broken) * (1 - valley.gain(acting, values)) + broken * priors().forecast.breakdown

@@ -14,6 +14,7 @@ the costliest rung so far. Rates are in octaves, and changes are for each doubli
 | `left`, `right` | log₂ of the steepness of the walls |
 | `bowl`, `flattening` | log₂ of the slope of the floor between the walls; its change |
 | `noise`, `misfit` | log₂ of the noise of a score; of its error as a share of its height above the floor |
+| `luck` | above 0, the gains so far are noise: nothing is learnt yet |
 | `untrained` | the gentlest trial's own noise, in standard deviations |
 | `size_drift` | the best peak's change with each doubling of the model's size |
 | `best`, `setting_drift` | for each other setting: its best value, and how that moves |
@@ -119,6 +120,8 @@ class Priors(msgspec.Struct):
     """The best peak's distance above the user's own rate."""
     passes: Belief
     """log₂ of a full run's passes through its data, where the user does not say."""
+    without_gap: float
+    """The spread that the onset of overfitting gains where the training loss cannot be set beside the score."""
     sweep: dict[str, Belief]
     """How far above the best peak a range test's knee lies, and how far above the edge its relapse."""
     errors: Errors
@@ -150,7 +153,7 @@ class Prior:
             "passes": passes,
             "gap": min(max((job.gap or 0) - 0.02, 0), 0.15),
             "passes without a gap": max(passes, 0) if job.passes and job.gap is not None and job.gap < 0.02 else 0,
-            "maximized": job.maximized,
+            "maximized": job.maximized and bool(job.passes),
             "contrary": job.contrary,
             "asleep": asleep[0],
             "woken": asleep[1] - asleep[0],
@@ -159,9 +162,9 @@ class Prior:
         beliefs |= {f"{name} of {other}": belief for other in job.settings for name, belief in known.setting.items()}
         if job.guess is not None:
             beliefs["place"] = Belief(job.guess + known.guess.mean, known.guess.spread)
-        if not job.passes:
-            onset = beliefs["onset"]
-            beliefs["onset"] = Belief(onset.mean, math.hypot(onset.spread, known.passes.spread), onset.weights)
+        onset = beliefs["onset"]
+        unknown = known.without_gap * (job.gap is None) if job.passes else known.passes.spread
+        beliefs["onset"] = Belief(onset.mean, math.hypot(onset.spread, unknown), onset.weights)
         self.names = list(beliefs)
         means = [b.mean + sum(w * self.facts[fact] for fact, w in b.weights.items()) for b in beliefs.values()]
         self._means = np.array(means, np.float32)[:, None]
