@@ -59,13 +59,15 @@ def override(undo: ExitStack, owner: Any, **values: Any) -> None:
         setattr(owner, name, value)
 
 
-def intercept(trial: Trial, owner: Any, name: str, handler: Callable[..., Any]) -> None:
-    """Until a trial ends, send its calls of a function to `handler(original, ...)`. Other threads' calls pass."""
+def intercept(trial: Trial, owner: Any, name: str, handler: Callable[..., Any], *, everywhere: bool = False) -> None:
+    """Until a trial ends, send its calls of a function to `handler(original, ...)`; or all threads' calls."""
     original, was_own = getattr(owner, name), name in vars(owner)
 
     @wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return handler(original, *args, **kwargs) if running_trial() is trial else original(*args, **kwargs)
+        return (
+            handler(original, *args, **kwargs) if everywhere or running_trial() is trial else original(*args, **kwargs)
+        )
 
     @trial.cleanups.callback
     def restore() -> None:

@@ -8,7 +8,8 @@ from stepsize.adapting.common import intercept
 from stepsize.trials.trial import Trial, TrialNotObeyedError
 
 _OWNER = "stepsize-trial"  # Of the repositories that a trial believes it has made.
-_WRITE = re.compile(r"/api/repos/|/api/\w+/.+/(preupload|commit|branch|tag|super-squash)/|\.git/info/lfs/")
+_OF_THE_HUB = re.compile(r"^\w+://[^/]+/api/|\.git/info/lfs/")
+_READ = re.compile(r"/paths-info/|/api/validate-yaml")  # The Hub takes these by POST.
 
 
 def withhold_uploads(trial: Trial, hf_api: Any) -> None:
@@ -28,8 +29,9 @@ def withhold_uploads(trial: Trial, hf_api: Any) -> None:
         intercept(trial, hf_api.HfApi, name, commit)
     for name in vars(hf_api.HfApi).keys() & {"create_branch", "create_tag", "_validate_yaml"}:  # That sends the card.
         intercept(trial, hf_api.HfApi, name, lambda *_, **__: None)
-    # huggingface_hub's plain functions were bound to HfApi's own methods on import, and so get past those.
-    intercept(trial, type(hf_api.get_session()), "send", _refuse_writes)
+    # huggingface_hub's plain functions were bound to HfApi's own methods on import, and so get past those,
+    # as do threads that the trial starts.
+    intercept(trial, type(hf_api.get_session()), "send", _refuse_writes, everywhere=True)
 
 
 def withhold_cards(trial: Trial, repocard: Any) -> None:
@@ -45,7 +47,8 @@ def withhold_cards(trial: Trial, repocard: Any) -> None:
 
 def _refuse_writes(send: Any, client: Any, request: Any, **options: Any) -> Any:
     url = str(request.url)
-    if (request.method not in ("GET", "HEAD") and _WRITE.search(url)) or "/xet-write-token/" in url:
+    changes = request.method not in ("GET", "HEAD") and _OF_THE_HUB.search(url) and not _READ.search(url)
+    if changes or "/xet-write-token/" in url:
         raise TrialNotObeyedError(
             "A trial tried to change a repository on the Hugging Face Hub, and was stopped before it did: "
             "put that call under `if not trial.scratch:`, or make it on an HfApi(), which skips it in a search."

@@ -69,4 +69,5 @@ def print_result(
         typer.echo(f"{best:>12.6g}  {schedule}")
     typer.echo(common.as_flags(str(result).removesuffix(f"\n{result.code}"), for_command=for_command))
     if result.code:
-        typer.echo(command or result.code)
+        folder = ", with a folder of yours for OUTPUT_FOLDER" if command and "OUTPUT_FOLDER" in command else ""
+        typer.echo(f"The full run{folder}:\n{command}" if command else result.code)

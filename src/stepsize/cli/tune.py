@@ -141,7 +141,7 @@ def tune(
     if journal and not output and (not command or "schedule" in command.placeholders):
         output = Path(f"{journal}.schedule.json")
     _finish(result, command, steps_per_epoch, output if result.schedule else None, report, plot, as_json)
-    if result.interrupted:
+    if result.cancelled:
         raise typer.Exit(common.Exit.INTERRUPTED)
     if journal:
         typer.echo(f"To refine this search, add --journal {shlex.quote(str(journal))} and a larger --budget.", err=True)

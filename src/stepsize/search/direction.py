@@ -40,10 +40,12 @@ class Direction(NamedTuple):
 
 
 def named_direction(metric: str | None) -> bool | None:
-    """Whether a name such as `valAcc` suggests maximising. Its last telling word counts, as in `depth_map_rmse`."""
+    """Whether a name such as `valAcc` suggests maximising. A loss never does; else its last telling word counts."""
     words = re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z0-9]{2})(?=[A-Z])", " ", metric or "").lower())
     telling = [bool(_HIGHER.fullmatch(word)) for word in words if _HIGHER.fullmatch(word) or _LOWER.fullmatch(word)]
-    return telling[-1] if telling and not {"neg", "negative"} & set(words) else None
+    if not telling or {"neg", "negative"} & set(words):
+        return None
+    return telling[-1] and not re.search("loss|err", " ".join(words))
 
 
 def direction(settings: Settings, trials: tuple[TrialRecord, ...], *, final: bool = False) -> Direction:
@@ -103,7 +105,7 @@ def _odds_by_form(settings: Settings, trials: tuple[TrialRecord, ...]) -> float:
 
 
 def _is_learning(trials: tuple[TrialRecord, ...], *, maximize: bool) -> bool:
-    """Whether the best gain turns at a higher peak, or grows with each length. One that only levels off may be a wreck."""
+    """Whether the best gain turns at a higher peak, or grows with each length. One that levels off may be a wreck."""
     gains = _gains(trials, maximize)
     best = max(gains, key=gains.__getitem__)
     turns = any(

@@ -1,6 +1,7 @@
 """Running a search's trials on an executor, and telling what a failure means."""
 
 import math
+import re
 import signal
 import statistics
 import threading
@@ -41,7 +42,8 @@ class Driver:
 
     def __post_init__(self) -> None:
         self._running: dict[Future[Outcome], tuple[Request, int]] = {}
-        self._interrupted = False
+        self._interrupted = self.is_checked = False
+        self._errors_of_divergence: set[str] = set()
 
     def run(self, *, recheck: bool) -> None:
         """Run the search, after checking that the trials which it has already still hold."""
@@ -49,6 +51,7 @@ class Driver:
             with self._noting_interrupts():
                 if recheck:
                     self._recheck()
+                self.search.needs_check, self.is_checked = False, True
                 while (left := self.deadline - time.monotonic()) > 0 and self.search.ask(seconds=left):
                     self._run_round([(request, 0) for request in self.search.waiting])
         finally:
@@ -67,8 +70,8 @@ class Driver:
                     self._record(request, future.result())
                 elif failure is None and self._tries_again(request, error, attempt):
                     queue.insert(0, (request, attempt + 1))
-                elif failure is None and self._is_divergence(request, error):
-                    self._record(request, Outcome(None, request.steps))
+                elif failure is None and (updates := self._cost_if_divergence(request, error, attempt)):
+                    self._record(request, Outcome(None, updates))
                 elif is_passing_failure(error):  # The trials still running are worth their place in the journal.
                     queue.clear()
                     failure = failure or _gave_up(request, error, attempt)
@@ -101,23 +104,29 @@ class Driver:
     def _tries_again(self, request: Request, error: BaseException, attempt: int) -> bool:
         """An error that the rate may have caused gets a second attempt too, since one that goes away was not."""
         allowed = self.retries if is_passing_failure(error) else min(self.retries, may_be_divergence(error))
+        if _kind(error) in self._errors_of_divergence:
+            return False
         if attempt < allowed:
             self.bar.note(f"Trial {request.number} failed and will run again: {_summary(error).splitlines()[0]}")
             traceback.clear_frames(error.__traceback__)  # They hold the memory that ran out.
         return attempt < allowed
 
-    def _is_divergence(self, request: Request, error: BaseException) -> bool:
-        """Run a control: if the same trial goes through at a peak that does nothing, its peak caused the error."""
+    def _cost_if_divergence(self, request: Request, error: BaseException, attempt: int) -> int:
+        """Run a control: if the same trial goes through at a peak that does nothing, its peak caused the error.
+
+        Returns the updates that all the attempts and the control may have taken, or 0 if it did not.
+        """
         lowest = self.search.settings.peak_at(self.search.settings.bounds[request.recipe][0], 3)
         if not may_be_divergence(error) or request.peak <= max(lowest, HARMLESS_PEAK):
-            return False
+            return 0
         lengths = [trial.steps for trial in self.search.trials if not trial.diverged]
         steps = min(lengths) if request.steps in lengths else request.steps  # A length that has worked is no suspect.
         if self._start(replace(request, peak=lowest, steps=steps)).exception() is not None:
-            return False
+            return 0
         why = _summary(error).splitlines()[0]
         self.bar.note(f"Trial {request.number} counts as diverged, since it runs at a lower peak: {why}")
-        return True
+        self._errors_of_divergence.add(_kind(error))
+        return (attempt + 1) * request.steps + steps
 
     def _recheck(self) -> None:
         if (stored := most_telling(self.search.trials)) is None:
@@ -125,15 +134,16 @@ class Driver:
         request, tolerance = stored
         self.bar.note(f"Running trial {request.number} again, to check that the job is still the same")
         scores: list[float] = []
-        while (verdict := agrees(request.score or 0.0, scores, tolerance)) is None:
+        while (verdict := agrees(request.score, scores, tolerance)) is None:
             score = self._run_alone(request).score
             scores.append(math.nan if score is None else score)
         self.bar.running.clear()
         self.search.clear_folder(request.number)
         if not verdict:
+            then = math.nan if request.score is None else request.score
             raise JournalMismatchError(
                 f"{self.search.journal_path} is from another job, or the job's code, data or packages have changed: "
-                f"trial {request.number} scored {request.score:.6g} then, and {statistics.median(scores):.6g} now. "
+                f"trial {request.number} scored {then:.6g} then, and {statistics.median(scores):.6g} now. "
                 "To start afresh, delete it or choose another path. To go on regardless, pass same_job=True."
             )
 
@@ -168,6 +178,10 @@ def _gave_up(request: Request, error: BaseException, attempt: int) -> TrialFaile
     failure = TrialFailedError(f"Trial {request.number} failed at all {attempt + 1} attempts: {_summary(error)}")
     failure.__cause__ = error
     return failure
+
+
+def _kind(error: BaseException) -> str:
+    return re.sub(r"\d+", "", _summary(error).strip().splitlines()[-1])
 
 
 def _summary(error: BaseException) -> str:

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Iterable
-from datetime import timedelta
 from typing import Any, Self
 
 from rich.console import Console
@@ -11,12 +10,15 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from stepsize.search.costs import Outlook
 from stepsize.trials.record import TrialRecord
+from stepsize.trials.running import HARMLESS_PEAK
 from stepsize.trials.trial import Trial
 
 
 def duration(seconds: float) -> str:
     """Write a time as a person would."""
-    return f"{seconds:.{int(seconds < 10)}f} s" if seconds < 100 else str(timedelta(seconds=round(seconds)))
+    if seconds < 120:
+        return f"{seconds:.{int(seconds < 10)}f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 class SearchProgress(Progress):
@@ -51,8 +53,10 @@ class SearchProgress(Progress):
         self.add_task("Tuning", total=outlook.total, left="")
 
     def _time_left(self, done: float) -> str:
-        _, total, pace = self._outlook
-        return f"about {duration(max(total - done, 0) * pace)} left" if pace else "estimating the time left"
+        _, total, pace, is_timed = self._outlook
+        return (
+            f"about {duration(max(total - done, 0) * pace)} left" if pace and is_timed else "estimating the time left"
+        )
 
     def get_renderables(self) -> Iterable[Any]:
         """Bring the count up to date each time the bar is drawn."""
@@ -70,7 +74,9 @@ class SearchProgress(Progress):
         if self._logs:
             score = "diverged" if trial.score is None else f"score {trial.score:.6g}"
             left = self._time_left(outlook.spent)
-            self.note(f"Trial {trial.number}: peak {trial.peak:g}, {trial.steps:,} {self._step_name}, {score}; {left}")
+            peak = f"peak {trial.peak:g}" + " (to see the untrained score)" * (trial.peak < HARMLESS_PEAK)
+            length = f"{trial.steps:,} {self._step_name[: -1 if trial.steps == 1 else None]}"
+            self.note(f"Trial {trial.number}: {peak}, {length}, {score}; {left}")
 
     def note(self, text: str) -> None:
         """Print a line above the bar."""

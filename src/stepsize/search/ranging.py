@@ -230,12 +230,13 @@ def range_test(
         steps_per_epoch: The updates in one pass over the data, which with `run_steps` foretells overfitting.
     """
     schedule = sweep_schedule(steps, start, end, mode)
-    planned_run(steps, run_steps, steps_per_epoch)
+    job = planned_run(steps, run_steps, steps_per_epoch)
     trial = _run(train, schedule, seed)
     if not trial.losses:
         raise TrialNotObeyedError("train() reported no loss: a range test needs trial.report(loss) at every update.")
     trial._check_obeyed(diverged=trial.stopped or not math.isfinite(trial.losses[-1]))
-    count, job = len(trial.losses), planned_run(steps, run_steps, steps_per_epoch or trial.steps_per_epoch)
+    count = len(trial.losses)
+    job = job if steps_per_epoch else planned_run(steps, run_steps, trial.steps_per_epoch)
     rates = schedule(range(count)).tolist()
     return read_curve(rates, trial.losses, job, run_steps=run_steps, planned=trial.steps, updates=count)
 

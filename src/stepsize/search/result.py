@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _DRAWS = 1024
 _USUAL_TRIALS = 10
+_NOTABLE_SHARE = 0.05
 
 
 class Candidate(NamedTuple):
@@ -44,7 +45,8 @@ class TuneResult:
         maximize: Whether higher scores were taken to be better.
         candidates: Each schedule that was compared, the best first.
         trials: The finished trials, in the order in which they were asked for.
-        interrupted: Whether the search was stopped before its end.
+        interrupted: Whether the search ended before its plan did.
+        cancelled: Whether Ctrl-C ended it.
     """
 
     settings: Settings
@@ -57,6 +59,7 @@ class TuneResult:
     maximize: bool = False
     candidates: tuple[Candidate, ...] = ()
     interrupted: bool = False
+    cancelled: bool = False
     recipe: int = 0
 
     @property
@@ -67,8 +70,8 @@ class TuneResult:
     @property
     def cost(self) -> float:
         """What the trials cost, in full runs: their updates, and the time to start and score each where it matters."""
-        measured = costs.measure(self.trials, self.settings.steps)
-        return measured.of(self.trials) / (self.settings.steps + measured.overhead)
+        overhead = costs.measure(self.trials, self.settings.steps).overhead
+        return costs.spent(self.trials, overhead) / (self.settings.steps + overhead)
 
     @property
     def updates(self) -> int:
@@ -128,9 +131,14 @@ class TuneResult:
 
             save_tuning(self.to_dict() | {"code": command or self.code}, Path(path))
 
-    def _start_up_share(self) -> float:
-        overhead = costs.measure(self.trials, self.settings.steps).for_planning(self.settings.steps).overhead
-        return overhead / (self.settings.steps + overhead)
+    def _on_start_up(self) -> str:
+        """Say where the budget went, if much of it went on starting trials."""
+        measured = costs.measure(self.trials, self.settings.steps)
+        if (share := measured.overhead / (self.settings.steps + measured.overhead)) < _NOTABLE_SHARE:
+            return ""
+        advice = f" That left room for few trials: budget={math.ceil(share * _USUAL_TRIALS + 1)} buys more."
+        is_short = len(self.trials) < _USUAL_TRIALS - 2 and not self.interrupted
+        return f" Starting and scoring take about {share:.0%} of a run, in each trial.{advice * is_short}"
 
     def _recommended(self) -> Schedule:
         if self.schedule is None:
@@ -141,14 +149,14 @@ class TuneResult:
         spent = f"{len(self.trials)} trial{'s' * (len(self.trials) != 1)} cost {self.cost:.2f} full runs: "
         spent += f"{self.updates:,} {self.settings.step_name}" + f" in {duration(self.seconds)}" * bool(self.seconds)
         spent += "; the search ended early." if self.interrupted else "."
-        if (share := self._start_up_share()) * _USUAL_TRIALS > self.cost and not self.interrupted:
-            needed = math.ceil(share * _USUAL_TRIALS + 1)
-            spent += f" Starting takes {share:.0%} of a run, which left room for few trials: budget={needed} buys more."
+        spent += self._on_start_up()
         if self.interval is None:
             return f"Inconclusive: {self.reason}\n{spent}"
         low, high = self.interval
         aim = f"{'highest' if self.maximize else 'lowest'} {self.metric or 'score'}"
         sure = f"the best lies between {low:g} and {high:g}, nine times in ten"
+        if high == self.settings.max_peak:
+            sure = f"max_peak={high:g} may be holding it down"
         return f"Use peak {self.peak:g} for the {aim}; {sure}.\n{spent}\n{self.code}"
 
 
@@ -166,7 +174,7 @@ def conclude(settings: Settings, trials: Sequence[TrialRecord], *, interrupted: 
     for recipe in scored:
         posterior = evidence.posterior(settings, own[recipe], maximize, _DRAWS)
         advice[recipe] = posterior.advice(*settings.bounds[recipe])
-        doubt = verdict.doubt(posterior, advice[recipe], settings.bounds[recipe][0])
+        doubt = verdict.doubt(posterior, advice[recipe])
         # Noise has no direction either, and is the more useful thing to say.
         reasons[recipe] = doubt if doubt is verdict.NO_EFFECT and not (which_way and is_settled) else which_way or doubt
     if not (sound := [recipe for recipe in scored if not reasons[recipe]]):

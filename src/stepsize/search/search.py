@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from stepsize.schedules import Schedule, arguments
+from stepsize.schedules.lengths import UnresolvedError
 from stepsize.search import costs, evidence, verdict
 from stepsize.search.direction import direction
 from stepsize.search.journal import identity
@@ -84,21 +85,33 @@ class Search:
         same_job: bool = False,
     ) -> None:
         steps, budget = arguments.count("steps", steps), arguments.positive("budget", budget)
+        if steps_per_epoch is not None:
+            steps_per_epoch = arguments.count("steps_per_epoch", steps_per_epoch)
         recipes = tuple(_over(recipe, steps, steps_per_epoch) for recipe in read_recipes(schedule))
         self.settings = Settings(
             steps, recipes, int(seed), maximize if maximize is None else bool(maximize), metric, start and float(start),
-            steps_per_epoch, whole_epochs, max_peak and float(max_peak),
+            steps_per_epoch, bool(whole_epochs), max_peak and float(max_peak),
         )  # fmt: skip
         self._budget, self._width = budget, arguments.count("workers", workers)
         self._check_budget()
         self._job, self._journal = job, None
         self._scratch: Path | None = None
         self._state = Contents(self.settings, {})
-        self._identity = identity.of_job(job) if job and journal is not None and not same_job else {}
+        digests = identity.of_job(job) if job and journal is not None else {}
+        self._identity = {} if same_job else digests
         if journal is not None:
-            digests = self._identity or (identity.of_job(job) if job else {})
             self._journal = Journal(Path(journal), self.settings, digests, same_job=same_job)
             self._state = self._journal.contents
+            for request in self.waiting:
+                if request.peak > (self.settings.max_peak or math.inf):
+                    self._state.requests.remove(request)
+        self.needs_check = bool(self._identity and self._journal and self._journal.is_unverified)
+        """Whether the journal's trials may be another job's. `tune` finds out, by running one of them again."""
+
+    @property
+    def updates(self) -> int:
+        """The most updates that all the trials together may take."""
+        return math.floor(round(self._budget * self.settings.steps, 6))
 
     @property
     def trials(self) -> list[TrialRecord]:
@@ -124,9 +137,9 @@ class Search:
     def outlook(self) -> costs.Outlook:
         """Return how much of the budget is spent, and how long the rest should take."""
         measured = costs.measure(trials := self.trials, self.settings.steps)
-        measured = measured.for_planning(self.settings.steps)
-        total = self._budget * (self.settings.steps + measured.overhead)
-        return costs.Outlook(measured.of(trials), total, measured.pace and measured.pace / min(self._width, 3))
+        spent, total = costs.spent(trials, measured.planned), self._budget * (self.settings.steps + measured.planned)
+        pace = measured.pace and measured.pace / min(self._width, 3)
+        return costs.Outlook(spent, total, pace, measured.is_timed and measured.planned == measured.overhead)
 
     def ask(self, most_updates: int | None = None, *, seconds: float = math.inf) -> list[Trial]:
         """Return the trials whose scores are awaited; they can all run at once. None are left at the end.
@@ -135,7 +148,11 @@ class Search:
             most_updates: Plan as if only this many updates were left.
             seconds: Plan to end within this time.
         """
-        spent, total, pace = self.outlook()
+        if self.needs_check:
+            raise JournalError(
+                f"{self.journal_path} is too old to show whose it is. If this job's, pass same_job=True."
+            )
+        spent, total, pace, _ = self.outlook()
         left = min(total - spent + 1e-6, math.inf if most_updates is None else most_updates)
         if seconds < math.inf:
             left = min(left, _TIME_MARGIN * seconds / pace if pace else _UNTIMED_UPDATES)
@@ -239,7 +256,7 @@ class Search:
     def _next_round(self, left: float) -> list[Request]:
         settings, trials = self.settings, self.trials
         own = evidence.by_recipe(settings, trials)
-        overhead = costs.measure(trials, settings.steps).for_planning(settings.steps).overhead
+        overhead = costs.measure(trials, settings.steps).planned
         if own[1:]:  # Plan as if none had stopped early, so that the recipes' lengths stay alike.
             left -= sum(trial.steps - trial.updates for trial in trials)
         maximize, doubt, is_settled = direction(settings, own[0])
@@ -267,6 +284,8 @@ class Search:
             left < min(trial.steps for trial in trials) + planner.overhead or verdict.dead_end(self.settings, trials)
         ):
             return []
+        if trials and all(trial.diverged for trial in trials):
+            return [Step(min(trial.steps for trial in trials), planner.bounds[0])]
         done = [Step(trial.steps, math.log2(trial.peak)) for trial in trials]
         if len(trials) <= 2 and (opening := planner.opening(left, evidence.guess(self.settings, trials), done)):
             return opening
@@ -280,6 +299,6 @@ class Search:
 
 def _over(recipe: Schedule, steps: int, steps_per_epoch: int | None) -> Schedule:
     """Resolve a recipe over the run. It is given the length of an epoch only if it needs one."""
-    with suppress(ValueError):
+    with suppress(UnresolvedError):
         return recipe.over(steps)
     return recipe.over(steps, steps_per_epoch=steps_per_epoch)

@@ -43,8 +43,6 @@ class Settings:
     def __post_init__(self) -> None:
         if self.start is not None and not 2**LOWEST <= self.start <= 2**HIGHEST:
             raise ValueError(f"start={self.start} is a guess of the best peak: give a rate such as 3e-4.")
-        if self.steps_per_epoch is not None:
-            arguments.count("steps_per_epoch", self.steps_per_epoch)
         if self.steps % self.unit:
             raise ValueError(f"steps={self.steps} is no whole number of epochs of steps_per_epoch={self.unit}.")
         for recipe, (lowest, highest) in zip(self.recipes, self.bounds, strict=True):

@@ -7,13 +7,14 @@ import warnings
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Literal, TypedDict, Unpack, overload
 
 from stepsize.schedules import Schedule, arguments
 from stepsize.search.driver import Driver
 from stepsize.search.executors.local import LocalWorkers, ThisProcess
 from stepsize.search.progress import SearchProgress
-from stepsize.search.result import TuneResult, conclude
+from stepsize.search.result import TuneResult
 from stepsize.search.search import Plan, Search
 from stepsize.trials.running import Train
 
@@ -121,17 +122,17 @@ def tune(
         bar = stack.enter_context(SearchProgress(search.outlook(), search.settings.step_name, progress))
         if search.trials:
             bar.note(f"Reusing {len(search.trials)} finished trials from {journal}")
-        known, interrupted = len(search.trials), False
         driver = Driver(search, train, executor, workers, retries, time.monotonic() + seconds, bar)
+        cancelled = False
         try:
             driver.run(recheck=not same_job)
         except KeyboardInterrupt:
-            if len(search.trials) == known:  # Nothing has shown that the journal's trials still hold.
+            if not (search.trials and driver.is_checked):
                 raise
-            interrupted = True
-    result = conclude(search.settings, search.trials, interrupted=interrupted)
+            cancelled = True
+    result = replace(search.result(), cancelled=cancelled)
     if not result.conclusive:
         warnings.warn(f"The search is inconclusive: {result.reason}", stacklevel=2)
-    elif interrupted:
+    elif result.interrupted:
         warnings.warn(f"The search ended early, so its answer rests on {len(result.trials)} trials.", stacklevel=2)
     return result

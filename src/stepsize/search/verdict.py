@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from stepsize.search.model.likelihood import noise
-from stepsize.search.model.posterior import HIGHEST, Advice, TrialPosterior
+from stepsize.search.model.posterior import HIGHEST, LOWEST, Advice, TrialPosterior
 from stepsize.search.settings import Settings, rounded
 from stepsize.trials.record import TrialRecord
 
@@ -29,7 +29,8 @@ _SAME_SCORE = (
 
 def dead_end(settings: Settings, trials: Sequence[TrialRecord]) -> str | None:
     """Return the fault that makes further trials pointless, if the records show one."""
-    if all(trial.diverged for trial in trials):
+    lowest = settings.bounds[trials[0].recipe][0]
+    if all(trial.diverged for trial in trials) and math.log2(min(trial.peak for trial in trials)) < lowest + 1:
         return (
             f"every trial diverged, down to a peak of {min(trial.peak for trial in trials):g}. "
             "The rate is not the cause: look for NaN in the data or the loss."
@@ -50,6 +51,8 @@ def lack_of_scores(settings: Settings, trials: Sequence[TrialRecord]) -> str | N
     by_length = [[trial for trial in trials if trial.steps == n] for n in sorted({trial.steps for trial in trials})]
     if reason := dead_end(settings, trials):
         return reason
+    if all(trial.diverged for trial in trials):
+        return "the search ended before any trial had a score."
     if all(trial.diverged for trial in by_length[-1]):
         return (
             f"every trial of {by_length[-1][0].steps:,} {settings.step_name} diverged, down to a peak of "
@@ -59,8 +62,11 @@ def lack_of_scores(settings: Settings, trials: Sequence[TrialRecord]) -> str | N
     return _SAME_SCORE if any(alike[1:] for alike in by_length) and all(map(_all_tie, by_length)) else None
 
 
-def doubt(posterior: TrialPosterior, advice: Advice, lowest: float) -> str | None:
+def doubt(posterior: TrialPosterior, advice: Advice) -> str | None:
     """Return why the model's advice is not to be trusted, if it is not."""
+    lowest = float(posterior.trials.octaves.min())
+    if lowest > LOWEST + 1 and not posterior.job.untrained and not np.nanmax(posterior.trials.gains) > 0:
+        return f"no trial beats the lowest peak, {rounded(lowest):g}. If the schedule has a fixed floor, lower it."
     # A few trials cannot rule noise out as firmly, however plain their valley.
     if posterior.odds_of_an_effect < _ODDS_OF_AN_EFFECT[is_few := (count := len(posterior.trials.scores)) <= _FEW]:
         return f"{count} trials are too few to tell this valley from noise. Raise the budget." if is_few else NO_EFFECT
@@ -71,7 +77,7 @@ def doubt(posterior: TrialPosterior, advice: Advice, lowest: float) -> str | Non
             f"if {other} scores are better, pass maximize={not posterior.job.maximized}."
         )
     low, high = advice.interval
-    if not lowest + 0.5 < advice.octave < HIGHEST - 0.5:
+    if not LOWEST + 0.5 < advice.octave < HIGHEST - 0.5:
         return f"the score keeps improving out to the last peak there is, {rounded(advice.octave):g}."
     if high - low > _WIDEST:
         return f"the best peak may be anywhere from {rounded(low):g} to {rounded(high):g}: more trials are needed."

@@ -100,7 +100,7 @@ def outcome_of(trial: Trial, returned: Any, metric: str | None, seconds: float =
         seconds=seconds,
         curve=tuple(float(f"{mean:.6g}") if math.isfinite(mean) else None for mean in means.tolist()),
         training_loss=None if diverged or not len(last) else float(last.mean()),
-        steps_per_epoch=trial.steps_per_epoch,
-        present_peak=trial.present_peak,
+        steps_per_epoch=math.ceil(trial.steps_per_epoch) if trial.steps_per_epoch else None,
+        present_peak=float(trial.present_peak) if trial.present_peak else None,
         metric=str(*returned) if isinstance(returned, Mapping) and len(returned) == 1 else None,
     )

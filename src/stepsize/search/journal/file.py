@@ -87,7 +87,8 @@ def _read_header(path: Path, header: _Header) -> Contents:
 
 def _take(contents: Contents, line: bytes) -> None:
     entry = msgspec.json.decode(line.replace(b'"shape"', b'"recipe"') if contents.format == 1 else line, type=_Entry)
-    contents.requests += entry.round
+    asked_anew = {request.number for request in entry.round}
+    contents.requests = [request for request in contents.requests if request.number not in asked_anew] + entry.round
     contents.finished = entry.finished
     if entry.trial:
         contents.trials[entry.trial.number] = entry.trial
@@ -132,6 +133,7 @@ class Journal:
             self.contents = replace(stored or Contents(settings, {}), settings=settings, format=FORMAT)
             self.contents.job = dict(job) or self.contents.job
             self._is_current = self.contents == stored
+            self.is_unverified = bool(stored and stored.trials and stored.format == 1)
             self._file: FileIO | None = None
             self._room_end = 0
         except BaseException:

@@ -17,8 +17,9 @@ def most_telling(trials: Sequence[TrialRecord]) -> tuple[TrialRecord, float] | N
     Of those it is the one at the lowest peak, since training at high peaks is chaotic.
     """
     scores = {trial: trial.score for trial in trials if trial.score is not None}
-    if not scores:
-        return None
+    if len(set(scores.values())) <= len({trial.steps for trial in scores}):  # None shows the peak at work.
+        chosen = max(scores or trials, key=lambda trial: trial.peak * (1 if scores else -1), default=None)
+        return chosen and (chosen, 1e-6 * abs(chosen.score or 0))
     untrained = scores[min(scores, key=lambda trial: trial.peak * trial.steps)]
     longest = max(trial.steps for trial in scores)
     usual = statistics.median_low(abs(score - untrained) for trial, score in scores.items() if trial.steps == longest)
@@ -27,8 +28,10 @@ def most_telling(trials: Sequence[TrialRecord]) -> tuple[TrialRecord, float] | N
     return chosen, max(_ROUNDING * min(abs(scores[chosen] - untrained), usual), 1e-6 * abs(scores[chosen]))
 
 
-def agrees(stored: float, repeats: Sequence[float], tolerance: float) -> bool | None:
+def agrees(stored: float | None, repeats: Sequence[float], tolerance: float) -> bool | None:
     """Whether repeats of a trial match its stored score, given their own scatter. None asks for one more."""
+    if stored is None:
+        return math.isnan(repeats[0]) if repeats else None
     if not all(map(math.isfinite, repeats)):
         return False
     if len(repeats) < 2:

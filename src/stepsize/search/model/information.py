@@ -11,7 +11,7 @@ _CANDIDATES = 24
 _HARMLESS_VARIANCE = 2.0  # Octaves². Doubt smaller than this is hardly worth a trial: longer ones will settle it.
 _WRECK = 1.3  # A wrecked model's height above the floor, in depths.
 _NEW_DEPTH_VARIANCE = 0.1
-_LONGEST_STRIDE = 5.0  # Octaves.
+_REACH, _LONGEST_STRIDE = 4.0, 5.0  # Octaves.
 
 
 def most_telling(
@@ -29,7 +29,12 @@ def most_telling(
         first: One that has been chosen already.
     """
     valley, trials = posterior.valleys(length), posterior.trials
-    low, high = (np.quantile(np.minimum(valley.place, valley.edge), [0.05, 0.95]) + np.array([0, 0.5])).clip(*bounds)
+    ends = np.quantile(np.minimum(valley.place, valley.edge), [0.05, 0.95]) + np.array([0, 0.5])
+    if posterior.asleep < 0.3 and trials.gains[leader := trials.leaders[-1]] > 0:
+        # A valley of an odd form can leave the model in two minds. The best trial so far keeps it on the ground.
+        best_tried = trials.octaves[leader]
+        ends = ends.clip(best_tried + np.array([-_REACH, -_REACH / 2]), best_tried + np.array([0, _REACH]))
+    low, high = ends.clip(*bounds)
     octaves = np.linspace(low, high, _CANDIDATES)
     octaves = octaves if first is None else np.append(octaves, first)
     is_new = length > posterior.anchor[0] + 1e-3

@@ -59,12 +59,16 @@ class Planner:
 
         That one is shorter, so that the first two tell the time of an update from the fixed cost of a trial.
         """
-        count = min(max(self.width - 1, 3 if guess is None else 2), 10)
+        count = min(max(self.width - 1, 3 if guess is None else 2), 5)
         low, high = _SCOUTED if guess is None else (guess + offset for offset in _AROUND_A_GUESS)
-        spare = max(count - 3, 0)
+        spare = 2 * max(count - 3, 0)
         octaves = self._spread(low - spare, high + spare, count)
         if done:
             steps, tried = done[0].steps, [step.octave for step in done]
+            # Where starting costs so much that no longer trials could follow, the scouts take all that is left.
+            after = left - 2 * (steps + self.overhead)
+            if self.overhead and after < 2 * (3 * steps + self.overhead) and left > 3 * (2 * steps + self.overhead):
+                return [Step(self._whole(left / 3 - self.overhead), octave) for octave in self._spread(low, high, 3)]
             wanted = [Step(steps, octave) for octave in octaves if all(abs(octave - other) > 1.5 for other in tried)]
             return wanted[: int(left // (steps + self.overhead))]
         steps = self._whole(max(min(left * _SCOUT_SHARE, self.steps / 16), min(_USEFUL_STEPS, left / 16)))
@@ -92,7 +96,11 @@ class Planner:
         if not longer:
             return []
         count = min(max(self.width, 2), self._count(is_last=len(longer) == 1), int(left // (longer[0] + self.overhead)))
-        if posterior.odds_of_an_effect < 0:  # Nothing is learnt yet, so the scores so far say nothing of where to look.
+        if not self.overhead and self.unit == self.shortest == steps and trials.rung.max() == 0 and self.width == 1:
+            count = 1  # All trials so far lasted one epoch. A longer one shows the fixed cost, and so what is left.
+        elif (
+            posterior.odds_of_an_effect < 0
+        ):  # Nothing is learnt yet, so the scores so far say nothing of where to look.
             guess, most = posterior.job.guess, max(int(left // (longer[0] + self.overhead)), 1)
             low, high = _SCOUTED if guess is None else (min(guess, _SCOUTED[0]), max(guess + 3, _SCOUTED[1] - 2))
             count = min(max(self.width, round((high - low) / 5) + 1), most)
@@ -136,7 +144,8 @@ class Planner:
     def _control(self, posterior: TrialPosterior, spare: float) -> list[Step]:
         """While the peak may have no effect, ask for the scouts that test it best: no peak, too much, and a repeat."""
         trials, (lowest, highest) = posterior.trials, self.bounds
-        if len(trials.rung) < 6 or posterior.odds_of_an_effect > _LIKELY_EFFECT:
+        is_cheap = self.overhead < _SCOUT_SHARE * self.steps
+        if len(trials.rung) < 6 or posterior.odds_of_an_effect > (_LIKELY_EFFECT if is_cheap else 0):
             return []
         rung = np.bincount(trials.rung[:5]).argmax()
         tried, best = trials.octaves[trials.rung == rung], trials.octaves[trials.leaders[rung]]

@@ -24,6 +24,7 @@ _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rand
 _ATOMS = {type(None), bool, int, float, str, bytes}
 # References are followed this far from the model or the loss. One inside a library's object, which may lead to all
 # of its loggers or caches, counts as several.
+_LARGEST_STATISTIC = 10_000  # A larger NumPy array is data, which is only read.
 _REACH, _LIBRARY_STEP = 12, 4
 
 
@@ -40,6 +41,10 @@ def _is_state_type(kind: type) -> bool:
 def _is_state(item: object) -> bool:
     """Whether all of an object is training state: a tensor, generator, module, optimizer, loader or the like."""
     return _is_state_type(type(item))  # type: ignore[arg-type]
+
+
+def _is_array(item: object) -> bool:
+    return isinstance(item, np.ndarray) and item.size <= _LARGEST_STATISTIC
 
 
 class SavedState:
@@ -101,7 +106,7 @@ class SavedState:
 
     def _follow(self, item: Any, reach: int) -> None:
         """Look for training state in an object that is not itself any."""
-        if _is_state(item):
+        if _is_state(item) or _is_array(item):
             self._keep(item)
         elif reach > 0 and self._is_new(item):
             held = held_by(item)
@@ -224,7 +229,7 @@ def _rebind(namespace: Namespace, old: dict[Any, Any]) -> None:
         for name in now.keys() - old.keys():
             namespace.unbind(name)
     else:
-        changed = [name for name in changed if _is_state(old[name]) or _is_state(now.get(name))]
+        changed = [name for name in changed if _is_state(old[name]) or _is_state(now.get(name)) or _is_array(old[name])]
     for name in changed:
         namespace.bind(name, old[name])
 
