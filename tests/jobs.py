@@ -17,9 +17,9 @@ def valley(best=3e-3, drift=0.0, steps=2000, edge=math.inf):
     return train
 
 
-def least_squares(trial, flattest=1e-3):
+def least_squares(trial):
     """SGD on a noisy quadratic whose largest curvature is 1, so that a rate above 2 diverges."""
-    curvatures, noise = np.geomspace(flattest, 1, 20), np.random.default_rng(trial.seed)
+    curvatures, noise = np.geomspace(1e-3, 1, 20), np.random.default_rng(trial.seed)
     error = np.ones(20)
     with np.errstate(all="ignore"):
         for t in range(trial.steps):

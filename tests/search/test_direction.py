@@ -68,7 +68,7 @@ def test_the_wrong_direction_given_outright_gets_no_answer():
     ("names", "higher"),
     [
         (["eval_accuracy", "valAcc", "macroF1", "mAP", "Acc@1", "val/mIoU"], True),
-        (["val_loss", "depth_map_rmse", "top1_error", "Average loss", "trainloss"], False),
+        (["val_loss", "depth_map_rmse", "top1_error", "Average loss", "trainloss", "loss_dice", "err_top1"], False),
         (["score", "neg_log_loss", "mapping", None], None),
     ],
 )

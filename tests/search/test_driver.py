@@ -64,6 +64,19 @@ def test_an_error_that_the_peak_causes_is_divergence(message):
     assert octaves_off(result, 3e-3) < 1.5
 
 
+def test_the_attempts_and_the_control_behind_such_an_error_are_paid_for():
+    started = []
+
+    def train(trial):
+        started.append(trial.steps)
+        if trial.peak * trial.steps > 2:
+            raise RuntimeError("probability tensor is invalid")
+        return valley()(trial)
+
+    result = ss.tune(train, 2000)
+    assert result.updates == sum(started)
+
+
 def test_an_error_that_goes_away_is_not():
     errors = [ValueError("the server hiccupped")]
 

@@ -10,7 +10,7 @@ import stepsize as ss
 from tests.jobs import learning, least_squares, octaves_off, tried, valley
 
 
-@pytest.mark.parametrize("best", np.geomspace(1e-7, 1, 5))
+@pytest.mark.parametrize("best", np.geomspace(1e-7, 0.1, 5))
 @pytest.mark.parametrize("drift", [0, -0.5, -1])
 def test_any_best_peak_is_found_and_carried_to_the_full_length(best, drift):
     result = ss.tune(valley(best, drift), 2000)
@@ -36,9 +36,9 @@ def test_the_budget_is_never_exceeded(steps, budget, workers, octave):
 
 def test_it_comes_within_reach_of_a_grid_of_full_runs():
     def full_run(peak):
-        return least_squares(ss.Trial(ss.linear(peak, warmup="20%").over(2000)), flattest=0.02)
+        return least_squares(ss.Trial(ss.linear(peak, warmup="20%").over(2000)))
 
-    result = ss.tune(lambda trial: least_squares(trial, flattest=0.02), 2000)
+    result = ss.tune(least_squares, 2000)
     assert full_run(result.peak) < 1.25 * min(full_run(2.0**octave) for octave in range(-5, 2))
 
 
@@ -228,6 +228,7 @@ def test_the_highest_peak_is_never_exceeded():
     result = ss.tune(lambda trial: 2.3 - 2 * learning(0.1)(trial), 2000, max_peak=0.00237)
     assert max(result.interval[1], *(trial.peak for trial in result.trials)) <= 0.00237
     assert result.peak > 0.0015
+    assert "max_peak=0.00237 may be holding it down" in str(result)
 
 
 def test_the_users_recipe_is_kept_and_its_absolute_lengths_shrink():

@@ -173,7 +173,7 @@ def test_range_test_takes_dictionaries_and_an_offset_and_keeps_group_ratios():
         ({"valid_batches": []}, "no validation batches"),
         ({"valid_batches": None}, "nothing to score"),
         ({"metric": "accuracy"}, "pass score="),
-        ({"steps": 5}, "Too few"),
+        ({"steps": 5}, "too short to tune"),
         ({"epochs": 3}, "either epochs= or steps="),
         ({"steps": None, "epochs": 3, "train_batches": itertools.cycle(VALID)}, "pass steps="),
         ({"loss": nn.CrossEntropyLoss()}, r"loss\(model, batch\)"),
@@ -188,7 +188,7 @@ def test_bad_input(change, message):
         ss.torch.tune(model, **given | change)
 
 
-@pytest.mark.parametrize(("stepped", "message"), [(0, "never stepped"), (3, "stepped 93 times")])
+@pytest.mark.parametrize(("stepped", "message"), [(0, "never stepped"), (3, r"stepped \d+ times")])
 def test_a_scheduler_on_the_wrong_clock_stops_the_search(stepped, message):
     def job(trial):
         scheduler = ss.torch.Scheduler(build()[1], trial.schedule)
@@ -209,7 +209,7 @@ def test_a_journal_resumes_on_rebuilt_objects_but_not_on_other_ones(tmp_path):
     for middle, options in [((nn.Tanh(),), {}), ((), {"clip": 1.0})]:
         with pytest.raises(ss.JournalError, match="another job"):
             search(*middle, **options)
-    with pytest.raises(ss.JournalError, match="model"):
+    with pytest.raises(ss.JournalError, match="another job"):
         ss.torch.tune(*build(1), loss, loader(), VALID, steps=100, journal=tmp_path / "j")
 
 

@@ -79,7 +79,11 @@ def divert_lightning(trial: Trial, pl: Any, trainer: Any, folder: Path) -> None:
         if not _lies_in(getattr(saver, "dirpath", None), folder):
             # It forgets the files that it has saved, or it would rotate them away.
             fresh = dict.fromkeys(("best_model_path", "kth_best_model_path", "last_model_path"), "")
-            state = {"best_k_models": {}, "best_model_score": None, "dirpath": str(folder / f"checkpoints-{number}")}
+            state: dict[str, Any] = {
+                "best_k_models": {},
+                "best_model_score": None,
+                "dirpath": str(folder / f"checkpoints-{number}"),
+            }
             private = {"_last_checkpoint_saved": "", "_last_global_step_saved": 0}
             override(trial.cleanups, saver, __dict__=vars(saver) | fresh | state | private)
 

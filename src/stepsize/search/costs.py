@@ -8,7 +8,7 @@ from stepsize.trials.running import is_one_of_several
 
 # Below either, a search plans by updates alone, so that the clock cannot change its answer.
 _NEGLIGIBLE_SECONDS, _NEGLIGIBLE_SHARE = 0.04, 0.01
-_QUICK_SECONDS = 2.0
+_QUICK_SECONDS = 5.0
 _JITTER = 0.08  # Of the fixed cost.
 _PLAIN = 5  # Times the jitter, at which the time of the updates is measured well enough.
 
@@ -63,9 +63,9 @@ def measure(trials: Sequence[TrialRecord], steps: int) -> Costs:
     fixed, pace, is_timed = min(lines, default=(0.0, 0.0, False))
     if fixed < max(_NEGLIGIBLE_SECONDS, _NEGLIGIBLE_SHARE * pace * steps):
         return Costs(long_seconds / long, is_timed=bool(lines))
-    # No search of a job that is mostly start-up could keep to a budget in time: if that takes seconds, they are better
-    # than no answer. And processes that search in step must agree on each trial, which their clocks would not.
-    is_quick = fixed < _QUICK_SECONDS and (fixed > pace * steps or long_seconds < (1 + _JITTER) * fixed)
+    # No search of a job that is a quarter start-up could keep to a budget in time: if that takes seconds, they are
+    # better than no answer. And processes that search in step must agree on each trial, which their clocks would not.
+    is_quick = fixed < _QUICK_SECONDS and (3 * fixed > pace * steps or long_seconds < (1 + _JITTER) * fixed)
     return Costs(pace, fixed / pace, 0.0 if is_quick or is_one_of_several() else fixed / pace, is_timed)
 
 

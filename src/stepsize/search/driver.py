@@ -17,7 +17,7 @@ from stepsize.search.journal.file import JournalMismatchError
 from stepsize.search.journal.recheck import agrees, most_telling
 from stepsize.search.progress import SearchProgress
 from stepsize.search.search import Search
-from stepsize.trials.record import Outcome, Request
+from stepsize.trials.record import Outcome, Request, TrialRecord
 from stepsize.trials.running import (
     HARMLESS_PEAK,
     Train,
@@ -99,7 +99,8 @@ class Driver:
     def _record(self, request: Request, outcome: Outcome) -> None:
         if self._interrupted:
             raise KeyboardInterrupt
-        self.bar.count(self.search.tell(request.number, outcome), self.search.outlook())
+        self.search.tell(request.number, outcome)
+        self.bar.count(TrialRecord(**vars(request), **vars(outcome)), self.search.outlook())
 
     def _tries_again(self, request: Request, error: BaseException, attempt: int) -> bool:
         """An error that the rate may have caused gets a second attempt too, since one that goes away was not."""

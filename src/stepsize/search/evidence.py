@@ -17,6 +17,7 @@ CLEAR_FALL = 0.2
 _USUAL_EPOCH = 300  # Updates, where a script counts only epochs.
 _UNTRAINED_DOSE = 1e-3  # Peak × updates at which next to nothing is learnt.
 _LUCKIEST = 1.5  # Times the untrained accuracy.
+_VANISHING = 100  # Times below the untrained loss.
 _FAR = 9  # Octaves.
 _STEADY_STEPS = 30  # The training loss of a shorter trial is mostly luck.
 
@@ -61,6 +62,8 @@ def posterior(settings: Settings, trials: tuple[TrialRecord, ...], maximize: boo
     scores = (
         np.array([_earned(trials, trial) if maximize else trial.score for trial in trials], float) * (-1) ** maximize
     )
+    if (top := gentlest(trials).score or 0.0) > _VANISHING * np.nanmin(scores) > 0:
+        scores += top / 4 * np.log(scores / top)  # Where a loss heads for zero, each halving counts.
     lengths = np.log2([trial.steps / settings.steps for trial in trials])
     observations = Observations(np.log2([trial.peak for trial in trials]), lengths, scores)
     per_epoch = settings.steps_per_epoch or next(filter(None, (trial.steps_per_epoch for trial in trials)), None)

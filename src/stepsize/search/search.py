@@ -131,7 +131,9 @@ class Search:
     def plan(self) -> Plan:
         """Return the trials that a fresh search expects to run, and their cost."""
         recipes, settings = len(self.settings.recipes), self.settings
-        rows = self._planner(0, 0.0).outline(self._budget * settings.steps / recipes, evidence.guess(settings, ()))
+        rows = self._planner(0, costs.Costs()).outline(
+            self._budget * settings.steps / recipes, evidence.guess(settings, ())
+        )
         return Plan(settings.steps, tuple((count * recipes, steps) for count, steps in rows), settings.step_name)
 
     def outlook(self) -> costs.Outlook:
@@ -182,7 +184,7 @@ class Search:
         trial.steps_per_epoch = self.settings.steps_per_epoch
         return trial
 
-    def tell(self, trial: Trial | int, score: Any, seconds: float = 0.0) -> TrialRecord:
+    def tell(self, trial: Trial | int, score: Any, seconds: float = 0.0) -> None:
         """Record the score of a trial, given itself or its number, and the time that it took if that is to count.
 
         Give NaN for a run that diverged. Do not tell of one that crashed: ask again, and run it again.
@@ -201,7 +203,6 @@ class Search:
             self._journal.add_trial(record)
         self._state.trials[record.number] = record
         self.clear_folder(record.number)
-        return record
 
     def clear_folder(self, number: int) -> None:
         """Remove a trial's checkpoints, which would fill a disk, and keep only its log."""
@@ -248,27 +249,29 @@ class Search:
                 f"allows {math.floor(self._budget * length):,}: pass budget={math.ceil(10 * least / length) / 10:g}."
             )
 
-    def _planner(self, recipe: int, overhead: float) -> Planner:
+    def _planner(self, recipe: int, measured: costs.Costs) -> Planner:
         settings = self.settings
         shortest = settings.unit if settings.whole_epochs else _SHORTEST
-        return Planner(settings.steps, self._width, settings.bounds[recipe], settings.unit, shortest, overhead)
+        is_timed = measured.is_timed or not (measured.planned or settings.whole_epochs)
+        bounds = settings.bounds[recipe]
+        return Planner(settings.steps, self._width, bounds, settings.unit, shortest, measured.planned, is_timed)
 
     def _next_round(self, left: float) -> list[Request]:
         settings, trials = self.settings, self.trials
         own = evidence.by_recipe(settings, trials)
-        overhead = costs.measure(trials, settings.steps).planned
+        measured = costs.measure(trials, settings.steps)
         if own[1:]:  # Plan as if none had stopped early, so that the recipes' lengths stay alike.
             left -= sum(trial.steps - trial.updates for trial in trials)
         maximize, doubt, is_settled = direction(settings, own[0])
         if doubt and is_settled:
             return []
         share = left / len(own)
-        rounds = [self._round_of(self._planner(i, overhead), some, maximize, share) for i, some in enumerate(own)]
+        rounds = [self._round_of(self._planner(i, measured), some, maximize, share) for i, some in enumerate(own)]
         if doubt and 2 < len(own[0]) < _MOST_IN_DOUBT and rounds[0]:
             # Try both ways up, as long as trials are short.
-            planner = self._planner(0, overhead)
+            planner = self._planner(0, measured)
             both = dict.fromkeys(rounds[0][:1] + self._round_of(planner, own[0], not maximize, share)[:1])
-            if planner.ladder(steps := min(step.steps for step in both), share - 2 * (steps + overhead)):
+            if planner.ladder(steps := min(step.steps for step in both), share - 2 * (steps + planner.overhead)):
                 rounds[0] = [step for step in both if step.steps == steps]
         # Recipes move to a longer length together: those that are ready wait for the others.
         shortest = min((steps[0].steps for steps in rounds if steps), default=0)

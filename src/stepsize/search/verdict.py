@@ -10,7 +10,7 @@ from stepsize.search.model.posterior import HIGHEST, LOWEST, Advice, TrialPoster
 from stepsize.search.settings import Settings, rounded
 from stepsize.trials.record import TrialRecord
 
-_ODDS_OF_AN_EFFECT = {False: 2.0, True: 0.5}  # In natural logs, by whether trials are few.
+_ODDS_OF_AN_EFFECT, _ODDS_UNTESTED = 2.0, 0.5  # In natural logs.
 _FEW = 7
 _WIDEST = 12.0  # Octaves.
 _WRECKING_PEAK = 1.0
@@ -67,9 +67,11 @@ def doubt(posterior: TrialPosterior, advice: Advice) -> str | None:
     lowest = float(posterior.trials.octaves.min())
     if lowest > LOWEST + 1 and not posterior.job.untrained and not np.nanmax(posterior.trials.gains) > 0:
         return f"no trial beats the lowest peak, {rounded(lowest):g}. If the schedule has a fixed floor, lower it."
-    # A few trials cannot rule noise out as firmly, however plain their valley.
-    if posterior.odds_of_an_effect < _ODDS_OF_AN_EFFECT[is_few := (count := len(posterior.trials.scores)) <= _FEW]:
-        return f"{count} trials are too few to tell this valley from noise. Raise the budget." if is_few else NO_EFFECT
+    # Without the scouts that test it, which a slow start-up may forbid, noise cannot be ruled out as firmly.
+    is_tested = np.count_nonzero(posterior.trials.octaves < lowest + 1) > 1
+    if posterior.odds_of_an_effect < (_ODDS_OF_AN_EFFECT if is_tested else _ODDS_UNTESTED):
+        count = len(posterior.trials.scores)
+        return NO_EFFECT if count > _FEW else f"{count} trials are too few to tell a valley from noise."
     if not posterior.trials.gains[posterior.trials.leaders[-1]] > 2 * np.median(noise(posterior.draws)):
         other = "lower" if posterior.job.maximized else "higher"
         return (

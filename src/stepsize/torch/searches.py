@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, Unpack
 
 import torch
@@ -14,6 +14,7 @@ from torch import nn
 
 from stepsize import search
 from stepsize.search import RangeTestResult, TuneResult
+from stepsize.search.journal.identity import digest
 from stepsize.search.ranging import planned_run, read_curve, sweep_schedule
 from stepsize.search.settings import DEFAULT_RECIPE
 from stepsize.search.tuning import TuneOptions
@@ -30,12 +31,23 @@ _PROBES = 50  # Four forward passes at every second update cost about half as mu
 _LEAST_FALL = 0.05  # Of the spread between batches.
 
 
-def _train(trial: Trial, job: Loop, metric: str | None) -> float:
-    with training(job, trial.seed) as session:
-        batches, scheduler = Stream(job.train_batches), Scheduler(job.optimizer, trial.schedule)
-        for _ in range(trial.steps):
-            trial.report(session.update(batches, scheduler))
-        return session.evaluate(metric)
+@dataclass(frozen=True)
+class _Job:
+    """A loop as a training function."""
+
+    loop: Loop
+    metric: str | None
+
+    def __call__(self, trial: Trial) -> float:
+        with training(self.loop, trial.seed) as session:
+            batches, scheduler = Stream(self.loop.train_batches), Scheduler(self.loop.optimizer, trial.schedule)
+            for _ in range(trial.steps):
+                trial.report(session.update(batches, scheduler))
+            return session.evaluate(self.metric)
+
+    def identity(self) -> dict[str, str]:
+        """Digest the options, since one such as clipping may not show in the short trial that checks a journal."""
+        return {name: digest(getattr(self.loop, name)) for name in ("accumulate", "clip", "autocast")}
 
 
 def tune(
@@ -97,7 +109,7 @@ def tune(
             raise ValueError("A DDP model already runs each trial in all its processes: drop workers= and executor=.")
         options["retries"] = 0
     result: Any = ranks.lead_or_follow(
-        partial(_train, job=loop, metric=options.get("metric")),
+        _Job(loop, options.get("metric")),
         lambda train: search.tune(train, total, budget, seed, dry_run=dry_run, **options),
     )
     return result  # type: ignore[no-any-return]

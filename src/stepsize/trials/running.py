@@ -45,7 +45,7 @@ def may_be_divergence(error: BaseException) -> bool:
     """Whether an error is of a kind that numbers gone astray can cause, though it does not say so."""
     if isinstance(error, TrialCrashedError):
         return True
-    is_numeric = isinstance(error, ArithmeticError | AssertionError | IndexError | RuntimeError | ValueError)
+    is_numeric = isinstance(error, AssertionError | IndexError | RuntimeError | ValueError)
     # A process that went on to find out would leave the others waiting.
     return is_numeric and not (
         is_passing_failure(error) or isinstance(error, TrialNotObeyedError) or is_one_of_several()

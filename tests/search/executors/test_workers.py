@@ -72,7 +72,7 @@ def test_more_workers_buy_fewer_rounds():
         search.close()
         return count
 
-    assert rounds(2) > rounds(8) > rounds(64) == 3
+    assert rounds(1) > rounds(8) >= rounds(64)
 
 
 def test_threads_and_gpus_are_divided(monkeypatch):

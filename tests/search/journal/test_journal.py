@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import stepsize as ss
@@ -228,3 +229,42 @@ def test_a_search_of_format_1_goes_on(journal):
     assert result.trials[len(old.trials)].peak == old.requests[len(old.trials)].peak
     assert result.interval[0] < 3e-3 < result.interval[1]
     assert tuple(read(journal).trials.values()) == result.trials
+
+
+def test_a_journal_of_format_1_needs_a_word_from_the_user_where_no_trial_can_be_run_again(journal):
+    journal.write_bytes(Path(__file__).with_name("format-1-unfinished.jsonl").read_bytes())
+    with ss.Search(2000, journal=journal, job=valley()) as search, pytest.raises(ss.JournalError, match="same_job"):
+        search.ask()
+    with ss.Search(2000, journal=journal, job=valley(), same_job=True) as search:
+        assert search.ask()
+
+
+@pytest.mark.filterwarnings("ignore:The search is inconclusive")
+@pytest.mark.parametrize("score", [math.nan, 4.1832])
+def test_a_repaired_job_does_not_get_its_old_failure_back(journal, score):
+    is_broken = True
+
+    def train(trial):
+        return valley()(trial) if trial.peak > 1e-9 and not is_broken else score
+
+    assert not ss.tune(train, 2000, journal=journal).conclusive
+    is_broken, score = False, score if math.isfinite(score) else 9.0
+    with pytest.raises(ss.JournalError, match="another job"):
+        ss.tune(train, 2000, journal=journal)
+
+
+def test_a_highest_peak_holds_for_trials_that_were_asked_for_earlier(journal):
+    with ss.Search(2000, workers=8, journal=journal) as search:
+        first, *others = search.ask()
+        search.tell(first, 1.0)
+    with ss.Search(2000, workers=8, journal=journal, max_peak=0.01) as search:
+        assert max(trial.peak for trial in search.ask()) <= 0.01 < max(trial.peak for trial in others)
+
+
+def test_what_a_job_tells_its_trial_is_stored_whatever_its_type(journal):
+    def train(trial):
+        trial.steps_per_epoch, trial.present_peak = 1000 / 8, np.float32(0.5)
+        return valley()(trial)
+
+    ss.tune(train, 2000, journal=journal, steps_per_epoch=np.int64(125))
+    assert (read(journal).trials[0].steps_per_epoch, read(journal).trials[0].present_peak) == (125, 0.5)

@@ -19,7 +19,7 @@ def most_telling(trials: Sequence[TrialRecord]) -> tuple[TrialRecord, float] | N
     scores = {trial: trial.score for trial in trials if trial.score is not None}
     if len(set(scores.values())) <= len({trial.steps for trial in scores}):  # None shows the peak at work.
         chosen = max(scores or trials, key=lambda trial: trial.peak * (1 if scores else -1), default=None)
-        return chosen and (chosen, 1e-6 * abs(chosen.score or 0))
+        return (chosen, 1e-6 * abs(chosen.score or 0)) if chosen else None
     untrained = scores[min(scores, key=lambda trial: trial.peak * trial.steps)]
     longest = max(trial.steps for trial in scores)
     usual = statistics.median_low(abs(score - untrained) for trial, score in scores.items() if trial.steps == longest)

@@ -44,7 +44,8 @@ def misfit(draws: Parameters, gain: Floats, is_above: NDArray[np.bool_], asleep:
 
 def noise(draws: Parameters) -> Floats:
     """Return the noise of a score, in the observations' unit. Where nothing is learnt yet, that unit is noise too."""
-    return np.exp2(np.where(draws["luck"] > 0, 0.3 * draws["noise"] + 1.5, draws["noise"]).clip(-20, 8))
+    spread: Floats = np.exp2(np.where(draws["luck"] > 0, 0.3 * draws["noise"] + 1.5, draws["noise"]).clip(-20, 8))
+    return spread
 
 
 class Likelihood:

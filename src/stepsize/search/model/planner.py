@@ -21,7 +21,7 @@ _SCOUTED, _AROUND_A_GUESS = (-13, -3), (-1, 3)  # Octaves.
 _GROWTH = 4.0
 _PRICE = 8.0  # The share of the doubt that a trial must remove, over the share of the budget that it takes.
 _MOST_A_RUNG = 12
-_LIKELY_EFFECT = 5.0  # In natural logs of the odds.
+_LIKELY_EFFECT = {True: 5.0, False: 2.5}  # In natural logs of the odds, by whether scouts are cheap.
 _WRECKING = 3.0  # The octave of a peak that few jobs bear.
 # How likely the best peak must be to lie beyond all trials of a rung, for the next one to go there.
 _BEYOND = {"first": 0.0, "middle": 0.4, "last": 0.15}
@@ -45,6 +45,7 @@ class Planner:
         unit: Lengths are multiples of this.
         shortest: The fewest updates of a trial.
         overhead: What a trial costs beyond its updates.
+        is_timed: Whether that is known well.
     """
 
     steps: int
@@ -53,6 +54,7 @@ class Planner:
     unit: int = 1
     shortest: int = 4
     overhead: float = 0.0
+    is_timed: bool = True
 
     def opening(self, left: float, guess: float | None, done: Sequence[Step] = ()) -> list[Step]:
         """Return the first trials that are not `done`: scouts, and one at a peak so low that it learns nothing.
@@ -96,11 +98,9 @@ class Planner:
         if not longer:
             return []
         count = min(max(self.width, 2), self._count(is_last=len(longer) == 1), int(left // (longer[0] + self.overhead)))
-        if not self.overhead and self.unit == self.shortest == steps and trials.rung.max() == 0 and self.width == 1:
-            count = 1  # All trials so far lasted one epoch. A longer one shows the fixed cost, and so what is left.
-        elif (
-            posterior.odds_of_an_effect < 0
-        ):  # Nothing is learnt yet, so the scores so far say nothing of where to look.
+        if not self.is_timed and self.width == 1:
+            count = 1  # A longer trial shows the fixed cost better, and so what else can be paid for.
+        elif posterior.odds_of_an_effect < 0:  # Nothing is learnt yet, so the scores say nothing of where to look.
             guess, most = posterior.job.guess, max(int(left // (longer[0] + self.overhead)), 1)
             low, high = _SCOUTED if guess is None else (min(guess, _SCOUTED[0]), max(guess + 3, _SCOUTED[1] - 2))
             count = min(max(self.width, round((high - low) / 5) + 1), most)
@@ -145,7 +145,7 @@ class Planner:
         """While the peak may have no effect, ask for the scouts that test it best: no peak, too much, and a repeat."""
         trials, (lowest, highest) = posterior.trials, self.bounds
         is_cheap = self.overhead < _SCOUT_SHARE * self.steps
-        if len(trials.rung) < 6 or posterior.odds_of_an_effect > (_LIKELY_EFFECT if is_cheap else 0):
+        if len(trials.rung) < 6 or posterior.odds_of_an_effect > _LIKELY_EFFECT[is_cheap]:
             return []
         rung = np.bincount(trials.rung[:5]).argmax()
         tried, best = trials.octaves[trials.rung == rung], trials.octaves[trials.leaders[rung]]
@@ -154,7 +154,10 @@ class Planner:
         )
         wanted += [max(best - 0.1, lowest)] * bool(np.diff(np.sort(tried)).min(initial=1) > 0.2)
         steps = self._steps_at(trials.rung_lengths[rung])
-        return [Step(steps, float(octave)) for octave in wanted[: int(spare // (steps + self.overhead))]]
+        return [
+            Step(steps, float(octave))
+            for octave in wanted[: min(int(spare // (steps + self.overhead)), 3 if is_cheap else 1)]
+        ]
 
     @property
     def _most_a_rung(self) -> int:

@@ -32,7 +32,7 @@ def sample(log_likelihood: Callable[[Floats], Floats], dimensions: int, count: i
     logs, power, log_evidence, stride = log_likelihood(values), 0.0, 0.0, 0.6
     for degree in range(1, _MOST_DEGREES + 1):
         weights = np.exp((1 - power) * _SHARES * (logs - (top := logs.max())))
-        bearable = np.count_nonzero(weights.sum(1) ** 2 >= _SURVIVING * count * (weights * weights).sum(1))
+        bearable = int(np.sum(weights.sum(1) ** 2 >= _SURVIVING * count * (weights * weights).sum(1)))
         is_last = bearable == len(_SHARES) or degree == _MOST_DEGREES
         chosen = -1 if is_last else max(bearable - 1, 0)
         increment = (1 - power) * float(_SHARES[chosen, 0])
@@ -69,4 +69,5 @@ def _half_square(values: Floats) -> Floats:
 def _resample(weights: Floats, random: np.random.Generator) -> Ints:
     """Pick columns in proportion to their weights, at even intervals, which adds the least noise."""
     edges = np.cumsum(weights, dtype=np.float64)
-    return np.searchsorted(edges, (np.arange(len(weights)) + random.random()) * edges[-1] / len(weights))
+    columns: Ints = np.searchsorted(edges, (np.arange(len(weights)) + random.random()) * edges[-1] / len(weights))
+    return columns

@@ -42,7 +42,8 @@ class Valleys(NamedTuple):
     def rows(self, index: Ints) -> "Valleys":
         """Return the valleys of these rungs."""
         settings = tuple(setting._replace(best=setting.best[index]) for setting in self.settings)
-        return Valleys(*(part[index] for part in self[:4]), self.left, self.right, settings)
+        place, edge, wall, bowl = (part[index] for part in self[:4])
+        return Valleys(place, edge, wall, bowl, self.left, self.right, settings)
 
     def octaves_for(self, octaves: Floats, values: Sequence[Floats]) -> Floats:
         """Return the peaks that act at the user's own settings as these do at `values`."""

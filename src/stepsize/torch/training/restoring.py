@@ -24,11 +24,10 @@ _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rand
 _ATOMS = {type(None), bool, int, float, str, bytes}
 # References are followed this far from the model or the loss. One inside a library's object, which may lead to all
 # of its loggers or caches, counts as several.
-_LARGEST_STATISTIC = 10_000  # A larger NumPy array is data, which is only read.
 _REACH, _LIBRARY_STEP = 12, 4
+_LARGEST_STATISTIC = 10_000  # A larger NumPy array is data, which is only read.
 
 
-@cache
 def _declares_state(kind: type) -> bool:
     return hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
 

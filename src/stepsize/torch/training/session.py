@@ -138,7 +138,7 @@ class Session:
             with ddp.no_sync() if ddp and len(used) < count else nullcontext(), self._watching():
                 loss = self._shared_loss(batch)
                 share = loss / count if count > 1 else loss
-                backward = (self._scaler.scale(share) if self._scaler else share).backward
+                backward: Callable[[], None] = (self._scaler.scale(share) if self._scaler else share).backward
                 backward() if ddp else self._judged(backward, repeatable=False)  # One process cannot stop alone.
             losses.append(loss)
         return self.ranks.mean(sum(loss.item() for loss in losses), count), used
@@ -185,7 +185,7 @@ class Session:
             self._clip()
             return torch.tensor(loss, dtype=torch.float64)
 
-        optimizer.step(closure)
+        optimizer.step(closure)  # type: ignore[arg-type]  # Closures return tensors, whatever the stub says.
 
     def _watching(self, *, for_strangers: bool = True) -> ExitStack:
         stack = ExitStack()

@@ -78,7 +78,7 @@ class Writes(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, changing: Iterable[Tensor], others: Iterable[Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._copies: Any = WeakIdKeyDictionary()
         self._strangers: Any = WeakIdKeyDictionary()
         self._born: set[int] = set()
