@@ -9,8 +9,7 @@ import jinja2
 from markupsafe import Markup
 from matplotlib.axes import Axes
 
-from stepsize.report.ranging import draw_range_test
-from stepsize.report.tuning import by_length, draw_curves, draw_valleys
+from stepsize.report.tuning import by_length, draw_curves, draw_range_test, draw_valleys
 from stepsize.schedules import parse, picture
 
 _TEMPLATES = jinja2.Environment(

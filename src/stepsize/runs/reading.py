@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from stepsize.runs.logs.assemble import NothingLoggedError, assemble
 from stepsize.runs.logs.files import read_tables
@@ -11,31 +12,14 @@ from stepsize.runs.run import Run
 from stepsize.schedules import arguments
 
 
-def read(
-    path: str | os.PathLike[str],
-    *,
-    run: str | None = None,
-    step: str | None = None,
-    rate: str | None = None,
-    loss: str | None = None,
-    steps_per_epoch: int | None = None,
-) -> Run:
-    """Read the log of one training run. TensorBoard's files need the `logs` extra.
-
-    Args:
-        path: A `trainer_state.json`, a CSV, JSON Lines or TensorBoard event file, or the folder that
-            transformers, Lightning, timm, Ultralytics or TensorBoard wrote.
-        run: Which run, in a log of several: its name, or a part that only its name has.
-        step: The column of steps, if its name does not tell; `"row"` counts the rows.
-        rate: The column of learning rates, likewise.
-        loss: The column of losses, likewise. Other losses are then left out.
-        steps_per_epoch: Updates in an epoch, to put a log with one row an epoch on the clock of updates.
+def read(path: str | os.PathLike[str], **options: Any) -> Run:
+    """Read the log of one training run. The options are those of `read_all`.
 
     Raises:
         ValueError: The log cannot be read, or a column or run is missing or ambiguous. The message
             lists what is there.
     """
-    first, *others = read_all(path, run=run, step=step, rate=rate, loss=loss, steps_per_epoch=steps_per_epoch)
+    first, *others = read_all(path, **options)
     if others:
         raise ValueError(
             f"{path} holds several runs: {listing([found.name for found in (first, *others)])}. "
@@ -53,7 +37,17 @@ def read_all(
     loss: str | None = None,
     steps_per_epoch: int | None = None,
 ) -> list[Run]:
-    """Read every run of a log, or those whose names contain `run`. The arguments are those of `read`."""
+    """Read every run of a log. TensorBoard's files need the `logs` extra.
+
+    Args:
+        path: A `trainer_state.json`, a CSV, JSON Lines or TensorBoard event file, or the folder that
+            transformers, Lightning, timm, Ultralytics or TensorBoard wrote.
+        run: Only the run of this name, or else those whose names contain it.
+        step: The column of steps, if its name does not tell; `"row"` counts the rows.
+        rate: The column of learning rates, likewise.
+        loss: The column of losses, likewise. Other losses are then left out.
+        steps_per_epoch: Updates in an epoch, to put a log with one row an epoch on the clock of updates.
+    """
     if steps_per_epoch is not None:
         steps_per_epoch = arguments.count("steps_per_epoch", steps_per_epoch)
     path = Path(path).expanduser()

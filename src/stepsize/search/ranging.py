@@ -86,7 +86,7 @@ class RangeTestResult:
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the loss against the rate, with the suggestion and the bounds."""
-        from stepsize.report.ranging import draw_range_test
+        from stepsize.report.tuning import draw_range_test
 
         return draw_range_test(self.to_dict(), ax)
 
