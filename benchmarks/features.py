@@ -48,7 +48,7 @@ def features(size):
     model = nn.Sequential(nn.Linear(32, 256 * size), nn.Tanh(), nn.Linear(256 * size, 1))
     batches = [(x := torch.randn(32, 32), x[:, :4].sin().sum(1, keepdim=True)) for _ in range(40)]
     live = (model, torch.optim.Adam(model.parameters()), loss, batches)
-    tune = ("tune", "--steps", steps, "--no-journal")
+    tune, awk = ("tune", "--steps", steps, "--no-journal"), ("awk", "-vlr={peak}", "-vn={steps}", AWK)
     return {
         "parse, 100 points": lambda: ss.parse(str(points)),
         "load YAML, 100 points": lambda: ss.load(file),
@@ -64,7 +64,7 @@ def features(size):
         "`show --csv`": lambda: cli("show", "cosine(1)", "--steps", steps, "--csv", "s.csv", "--force"),
         "`show --plot`": lambda: cli("show", "cosine(1)", "--steps", steps, "--plot", "s.png", "--force"),
         "`tune FILE.py:train`": lambda: cli(*tune, "job.py:train"),
-        "`tune -- COMMAND`": lambda: cli(*tune, "--metric", "val", "--", "awk", "-vlr={peak}", "-vn={steps}", AWK),
+        "`tune -- COMMAND`": lambda: cli(*tune, "--metric", "val", "--writes-nothing", "--", *awk),
         "`range-test`": lambda: cli("range-test", "job.py:train", "--steps", 100 * size),
         "`report`": lambda: cli("report", journal),
     }

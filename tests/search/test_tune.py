@@ -291,9 +291,17 @@ def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert f"peak of {result.peak:g}" in page
     assert "nine times in ten" in page
-    assert page.count("<svg") == 2 + len({trial.steps for trial in result.trials})
+    assert page.count("<svg") == 2 + len({trial.steps for trial in result.trials if trial.peak > 1e-9})
     assert "<script" not in page
     assert "src=" not in page
     assert ss.load(tmp_path / "schedule.yaml") == result.schedule
     assert json.loads(json.dumps(result.to_dict(), allow_nan=False))["peak"] == result.peak
-    assert result.plot().get_xscale() == "log"
+
+
+def test_the_plot_shows_the_untrained_score_as_a_level():
+    result = ss.tune(least_squares, 500)
+    ax = result.plot()
+    (level,) = (line for line in ax.lines if line.get_label() == "untrained")
+    assert level.get_ydata()[0] == min(result.trials, key=lambda trial: trial.peak).score
+    assert ax.get_xscale() == "log"
+    assert ax.get_xlim()[0] > 1e-7

@@ -11,13 +11,14 @@ from matplotlib.colors import LogNorm
 from stepsize.schedules.picture import new_axes, tidy
 
 ACCENT = "#c2410c"
+_UNTRAINED_PEAK = 2e-10  # Trials below it measure the untrained score, and would stretch the axis by decades.
 
 
 def by_length(result: Mapping[str, Any]) -> dict[int, list[dict[str, Any]]]:
-    """Group the winning recipe's trials by length, each group in order of peak."""
+    """Group the winning recipe's trials that trained by length, each group in order of peak."""
     groups: dict[int, list[dict[str, Any]]] = {}
     for trial in sorted(result["trials"], key=lambda trial: (trial["steps"], trial["peak"])):
-        if trial["recipe"] == result["recipe"]:
+        if trial["recipe"] == result["recipe"] and trial["peak"] > _UNTRAINED_PEAK:
             groups.setdefault(trial["steps"], []).append(trial)
     return groups
 
@@ -47,6 +48,10 @@ def draw_valleys(result: Mapping[str, Any], ax: Axes | None = None) -> Axes:
         )
         if scores:  # Scores up to the best are of runs that trained; those after it may be astronomical.
             shown += scores[: int(np.argmin(sign * np.array(scores))) + 1]
+    untrained = [trial for trial in result["trials"] if trial["peak"] <= _UNTRAINED_PEAK and not trial["diverged"]]
+    if untrained:
+        shown.append(untrained[0]["score"])
+        ax.axhline(shown[-1], color="grey", ls=":", label="untrained")
     if diverged := [trial["peak"] for trials in groups.values() for trial in trials if trial["diverged"]]:
         edge = [0.03 if result["maximize"] else 0.97] * len(diverged)
         ax.plot(diverged, edge, "x", color="crimson", transform=ax.get_xaxis_transform(), label="diverged")
