@@ -62,8 +62,10 @@ def plot(picks, ax):
         colour = "#c2410c" if is_ours else "#5b6472"
         ax.plot(*point, "o", color=colour)
         label = f"stepsize {method}" if is_ours else method
-        ax.annotate(label, point, xytext=(6, 1), textcoords="offset points", color=colour, fontsize="small")
-    ax.set(xscale="log", yscale="log", xlim=(0.9, 22), ylim=(0.5, 80))
+        is_left = point[0] == 1 or method == "range test"  # The others crowd them on the right.
+        place = {"xytext": (-6 if is_left else 6, -2), "ha": "right" if is_left else "left"}
+        ax.annotate(label, point, **place, textcoords="offset points", color=colour, fontsize="small")
+    ax.set(xscale="log", yscale="log", xlim=(0.4, 22), ylim=(0.5, 80))
     ax.minorticks_off()
     ax.set_xticks([1, 2, 4, 8, 16], ["1", "2", "4", "8", "16"])
     ax.set_yticks([0.5, 1, 2, 5, 10, 20, 50], ["0.5%", "1%", "2%", "5%", "10%", "20%", "50%"])

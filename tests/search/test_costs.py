@@ -76,3 +76,11 @@ def test_a_time_limit_shortens_the_trials_and_is_no_interruption(clock):
     assert 900 < clock[0] <= 1200
     assert not result.interrupted
     assert math.isclose(math.log2(result.peak), math.log2(3e-3), abs_tol=1.5)
+
+
+def test_the_time_left_is_told_although_start_up_hides_the_updates(clock, capsys):
+    ss.tune(timed(clock, 100, 13), STEPS, progress=True)
+    first, second, third, *_ = capsys.readouterr().err.splitlines()
+    assert "estimating" in first
+    assert "about" in second
+    assert "about" in third

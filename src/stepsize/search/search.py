@@ -141,7 +141,9 @@ class Search:
         measured = costs.measure(trials := self.trials, self.settings.steps)
         spent, total = costs.spent(trials, measured.planned), self._budget * (self.settings.steps + measured.planned)
         pace = measured.pace and measured.pace / min(self._width, 3)
-        return costs.Outlook(spent, total, pace, measured.is_timed and measured.planned == measured.overhead)
+        # Where start-up hides the time of the updates, the budget is mostly start-ups, whose time is known.
+        is_known = measured.planned == measured.overhead and (measured.is_timed or measured.planned > 0)
+        return costs.Outlook(spent, total, pace, is_known)
 
     def ask(self, most_updates: int | None = None, *, seconds: float = math.inf) -> list[Trial]:
         """Return the trials whose scores are awaited; they can all run at once. None are left at the end.
