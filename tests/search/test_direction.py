@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 import stepsize as ss
@@ -57,6 +59,22 @@ def test_a_wreck_is_never_taken_for_learning():
     result = ss.tune(fine_tuned_accuracy(reports=True), 2000)
     assert result.maximize
     assert 1e-4 < result.peak < 3e-3
+
+
+@pytest.mark.filterwarnings("ignore:The search is inconclusive")
+@pytest.mark.parametrize("dip_at", [-3.5, -3, -2.5])
+def test_an_accuracy_that_dips_before_it_rises_is_not_minimised(dip_at):
+    """Self-distillation does this, with a loss that falls through zero."""
+
+    def train(trial):
+        dose = math.log10(trial.peak * trial.steps)
+        dip, rise = math.exp(-((dose - dip_at) ** 2) / 2), 1 / (1 + math.exp(-3 * (dose + 1.5)))
+        for t in range(trial.steps):
+            trial.report(0.15 - rise * t / trial.steps)
+        return 0.35 - 0.03 * dip + 0.06 * rise
+
+    result = ss.tune(train, 800)
+    assert result.maximize or result.peak is None
 
 
 def test_the_wrong_direction_given_outright_gets_no_answer():

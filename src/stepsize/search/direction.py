@@ -67,7 +67,8 @@ def direction(settings: Settings, trials: tuple[TrialRecord, ...], *, final: boo
         doubt = f"{name} sounds like a score to be {sounds}, but gentle training {moves} it. {choice}"
         return Direction(named, doubt, abs(odds) > _ENOUGH and len(trials) > _CHECKED_AFTER[0])
     is_weak = abs(odds) < (_ENOUGH if final else _SETTLED - 2)
-    if named is None and (is_weak or (final and _is_contradicted(trials, maximize=odds > 0))):
+    is_opposed = final and (_is_contradicted(trials, maximize=odds > 0) or _fitting_harms(trials, maximize=odds > 0))
+    if named is None and (is_weak or is_opposed):
         doubt = f"the trials do not show whether higher or lower scores are better. {choice}"
         return Direction(leaning > 0, doubt, is_settled=False)
     return Direction(odds > 0)
@@ -139,6 +140,18 @@ def _is_contradicted(trials: tuple[TrialRecord, ...], *, maximize: bool) -> bool
     return any(
         not any(own.steps > trial.steps and 1 / 4 < own.peak / trial.peak < 4 for own in gaining) for trial in harmed
     )
+
+
+def _fitting_harms(trials: tuple[TrialRecord, ...], *, maximize: bool) -> bool:
+    """Whether at every length the trial with the lowest training loss loses more than the best one gains.
+
+    Overfitting does that to the longer trials only.
+    """
+    gains = _gains(trials, maximize)
+    losses = {trial: trial.training_loss for trial in gains if trial.training_loss is not None}
+    rungs = ([trial for trial in losses if trial.steps == steps] for steps in {trial.steps for trial in losses})
+    fitted = [min(rung, key=losses.__getitem__) for rung in rungs if len(rung) > 1]
+    return len(fitted) > 1 and all(-gains[trial] > max(gains.values()) for trial in fitted)
 
 
 def _gains(trials: tuple[TrialRecord, ...], maximize: bool) -> dict[TrialRecord, float]:
