@@ -25,7 +25,7 @@ def train(trial):
         trial.report(1 / (1 + rate(t) / 1e-3) + (rate(t) / 1e3) ** 2)
     return trial.steps**-0.3 + 0.002 * math.log2(trial.peak / 3e-3) ** 2
 """
-AWK = 'BEGIN { for (i = 0; i < n; i++) print "loss", i; print "val", n ^ -0.3 + 0.004 * log(lr / 0.02) ^ 2 }'
+AWK = 'BEGIN { for (i = 0; i < n; i++) print "loss", i; print "val_loss", n ^ -0.3 + 0.004 * log(lr / 0.02) ^ 2 }'
 names = (f"file{number}" for number in count())
 
 
@@ -64,7 +64,7 @@ def features(size):
         "`show --csv`": lambda: cli("show", "cosine(1)", "--steps", steps, "--csv", "s.csv", "--force"),
         "`show --plot`": lambda: cli("show", "cosine(1)", "--steps", steps, "--plot", "s.png", "--force"),
         "`tune FILE.py:train`": lambda: cli(*tune, "job.py:train"),
-        "`tune -- COMMAND`": lambda: cli(*tune, "--metric", "val", "--writes-nothing", "--", *awk),
+        "`tune -- COMMAND`": lambda: cli(*tune, "--metric", "val_loss", "--writes-nothing", "--", *awk),
         "`range-test`": lambda: cli("range-test", "job.py:train", "--steps", 100 * size),
         "`report`": lambda: cli("report", journal),
     }
