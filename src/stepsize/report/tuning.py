@@ -9,16 +9,16 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 
 from stepsize.schedules.picture import new_axes, tidy
+from stepsize.trials.running import HARMLESS_PEAK
 
 ACCENT = "#c2410c"
-_UNTRAINED_PEAK = 2e-10  # Trials below it measure the untrained score, and would stretch the axis by decades.
 
 
 def by_length(result: Mapping[str, Any]) -> dict[int, list[dict[str, Any]]]:
     """Group the winning recipe's trials that trained by length, each group in order of peak."""
     groups: dict[int, list[dict[str, Any]]] = {}
     for trial in sorted(result["trials"], key=lambda trial: (trial["steps"], trial["peak"])):
-        if trial["recipe"] == result["recipe"] and trial["peak"] > _UNTRAINED_PEAK:
+        if trial["recipe"] == result["recipe"] and trial["peak"] > HARMLESS_PEAK:
             groups.setdefault(trial["steps"], []).append(trial)
     return groups
 
@@ -48,7 +48,7 @@ def draw_valleys(result: Mapping[str, Any], ax: Axes | None = None) -> Axes:
         )
         if scores:  # Scores up to the best are of runs that trained; those after it may be astronomical.
             shown += scores[: int(np.argmin(sign * np.array(scores))) + 1]
-    untrained = [trial for trial in result["trials"] if trial["peak"] <= _UNTRAINED_PEAK and not trial["diverged"]]
+    untrained = [trial for trial in result["trials"] if trial["peak"] <= HARMLESS_PEAK and not trial["diverged"]]
     if untrained:
         shown.append(untrained[0]["score"])
         ax.axhline(shown[-1], color="grey", ls=":", label="untrained")
