@@ -1,4 +1,5 @@
 import functools
+import io
 import types
 import weakref
 
@@ -9,6 +10,7 @@ from accelerate.state import GradientState, PartialState
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
+from tqdm import tqdm
 
 import stepsize as ss
 from stepsize.torch.training import writes
@@ -18,7 +20,7 @@ from stepsize.torch.training.session import training
 
 ROWS = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
 BATCHES = list(ROWS.split(8))
-TEACHER = None
+TEACHER, CALLS = None, 0
 
 
 @pytest.fixture(params=["copied", "watched"])
@@ -166,6 +168,27 @@ def test_assignments_flags_and_generators_come_back_and_a_log_stays(size):
     assert contents(loss.head) == weights
     assert loss.head[0].weight.grad.equal(gradient)
     assert log == 2 * [*range(1, 12)]
+
+
+def test_an_annealing_counter_comes_back_wherever_it_is_kept_and_a_progress_bar_goes_on():
+    class Annealer:
+        def __init__(self):
+            self.calls, self.mean = 0, None
+
+    annealer, state, table, cell, calls = Annealer(), types.SimpleNamespace(calls=0), {"calls": 0}, [0], 0
+    bar = tqdm(file=io.StringIO())
+
+    def loss(model, batch):
+        global CALLS
+        nonlocal calls
+        annealer.calls, annealer.mean, calls, CALLS = annealer.calls + 1, 0.5, calls + 1, CALLS + 1
+        state.calls, table["calls"], cell[0] = state.calls + 1, table["calls"] + 1, cell[0] + 1
+        bar.update()
+        return plain(model, batch)
+
+    sweep(loss)
+    assert (annealer.calls, annealer.mean, state.calls, table, cell) == (0, None, 0, {"calls": 0}, [0])
+    assert (calls, CALLS, bar.n) == (0, 0, 11)
 
 
 def test_a_branch_of_a_horizon_sweep_does_not_move_the_trunks_teacher(size):

@@ -4,6 +4,7 @@ An assignment such as `self.center = ...` or `teacher.training = False` is no te
 To undo one, its target must be known beforehand.
 """
 
+import argparse
 import gc
 import site
 import sys
@@ -12,10 +13,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, ModuleType
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_CONTAINERS = (dict, list, tuple, deque, CellType, MethodType, partial, SimpleNamespace, argparse.Namespace)
 _MOST_ITEMS = 2_000  # A longer container holds data.
 
 
@@ -36,27 +38,35 @@ def is_library(module: str) -> bool:
     return package == "stepsize" or package in sys.builtin_module_names or file.startswith(_LIBRARIES)
 
 
+def is_users(item: Any, holder_is_users: bool) -> bool:
+    """Whether an object is the user's, and not a library's. A container belongs to whoever holds it."""
+    if type(item) is FunctionType:
+        return not is_library(str(item.__globals__.get("__name__")))
+    owner = item if issubclass(type(item), type) else type(item)
+    return not is_library(str(owner.__module__)) or (holder_is_users and issubclass(owner, _CONTAINERS))
+
+
 def namespaces_of(item: Any) -> Iterator[Namespace]:
     """Yield the names through which an object refers to others."""
     kind = type(item)
     if kind is CellType:
         yield Namespace(partial(_attributes, item, ["cell_contents"]), partial(setattr, item))
     elif kind is FunctionType:
-        if not is_library(str(item.__globals__.get("__name__"))):
+        if is_users(item, False):
             yield from _globals(item.__globals__, set(_names_in(item.__code__)), seen=[])
         if vars(item):
             yield Namespace(vars(item).copy, vars(item).__setitem__)
     elif issubclass(kind, type):
-        if not is_library(str(item.__module__)):
+        if is_users(item, False):
             yield Namespace(lambda: dict(vars(item)), partial(setattr, item))
     elif issubclass(kind, dict):
         if len(item) <= _MOST_ITEMS:
             yield Namespace(lambda: dict(dict.items(item)), item.__setitem__)
     elif not issubclass(kind, ModuleType):
-        is_users = not is_library(str(kind.__module__))
+        is_own = is_users(item, False)
         if kind.__dictoffset__:
-            yield Namespace(vars(item).copy, vars(item).__setitem__, vars(item).pop if is_users else None)
-        if is_users and hasattr(kind, "__slots__"):
+            yield Namespace(vars(item).copy, vars(item).__setitem__, vars(item).pop if is_own else None)
+        if is_own and hasattr(kind, "__slots__"):
             slots = [n for base in kind.__mro__ for n, v in vars(base).items() if type(v) is MemberDescriptorType]
             yield Namespace(partial(_attributes, item, slots), partial(object.__setattr__, item), item.__delattr__)
 

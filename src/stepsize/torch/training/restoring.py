@@ -8,6 +8,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from stepsize.torch.scheduling.hooks import Attachment
-from stepsize.torch.training.references import Namespace, held_by, is_library, namespaces_of
+from stepsize.torch.training.references import Namespace, held_by, is_library, is_users, namespaces_of
 from stepsize.torch.training.writes import Writes
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -46,11 +47,17 @@ def _is_array(item: object) -> bool:
     return isinstance(item, np.ndarray) and item.size <= _LARGEST_STATISTIC
 
 
+def _is_kept(item: object, with_numbers: bool) -> bool:
+    """Whether a name that holds this is put back."""
+    return _is_state(item) or _is_array(item) or (with_numbers and isinstance(item, Number))
+
+
 class SavedState:
     """All that training can change in some objects and in what they refer to, and the global random state.
 
     It is put back in place, so every tensor, dict and list is the same object as before. A part, such as a module,
-    comes back whole. Elsewhere only what holds training state does, so a log or a progress bar is left alone.
+    comes back whole. Elsewhere what holds training state does, and so do the user's own numbers, such as an annealing
+    counter. A log or a library's progress bar is left alone.
 
     Args:
         objects: Models, optimizers, losses and so on. What they train, and any tensor among them, is copied at once.
@@ -65,7 +72,7 @@ class SavedState:
         self._undo: list[Callable[[], object]] = []
         self._seen: dict[int, object] = {}
         self._tensors: list[Tensor] = []
-        self._waiting = deque((item, _REACH) for item in objects)
+        self._waiting = deque((item, _REACH, True) for item in objects)
         self._devices = {torch.device("cuda", torch.cuda.current_device())} if torch.cuda.is_initialized() else set()
         self.loaders: list[Any] = []
         for source in sources:
@@ -103,27 +110,27 @@ class SavedState:
         self._seen[id(item)] = item
         return True
 
-    def _follow(self, item: Any, reach: int) -> None:
+    def _follow(self, item: Any, reach: int, holder_is_users: bool) -> None:
         """Look for training state in an object that is not itself any."""
         if _is_state(item) or _is_array(item):
             self._keep(item)
         elif reach > 0 and self._is_new(item):
-            held = held_by(item)
-            if isinstance(item, list | deque) and any(map(_is_state, held)):
+            held, with_numbers = held_by(item), is_users(item, holder_is_users)
+            if isinstance(item, list | deque) and any(_is_kept(other, with_numbers) for other in held):
                 self._undo.append(partial(_relist, item, list(held), keep_added=True))
             for namespace in namespaces_of(item):
-                self._undo.append(partial(_rebind, namespace, bound := namespace.read()))
+                self._undo.append(partial(_rebind, namespace, bound := namespace.read(), with_numbers))
                 held += bound.values()
             is_foreign = type(item).__dictoffset__ and not callable(item) and is_library(str(type(item).__module__))
             reach -= _LIBRARY_STEP if is_foreign else 1
-            self._waiting += [(other, reach) for other in held if type(other) not in _ATOMS]
+            self._waiting += [(other, reach, with_numbers) for other in held if type(other) not in _ATOMS]
 
     def _keep(self, item: Any) -> None:
         """Keep a part, or anything that a part holds."""
         if type(item) in (dict, OrderedDict) and not item:  # A module has a dozen, for its hooks.
             self._undo.append(item.clear)
         elif not (isinstance(item, (dict, list, tuple, deque, np.ndarray)) or _is_state(item)):
-            self._waiting.append((item, _REACH))
+            self._waiting.append((item, _REACH, True))
         elif isinstance(item, (DataLoader, Dataset)) and not isinstance(item, nn.Module):
             self._keep_source(item)
         elif self._is_new(item):
@@ -220,7 +227,7 @@ def _relist(items: list[Any] | deque[Any], old: list[Any], *, keep_added: bool =
         items.extend(content)
 
 
-def _rebind(namespace: Namespace, old: dict[Any, Any]) -> None:
+def _rebind(namespace: Namespace, old: dict[Any, Any], with_numbers: bool) -> None:
     """Bind again the names that held or hold training state. An object with one such name gets all of them back."""
     now = namespace.read()
     changed = [name for name, value in old.items() if name not in now or now[name] is not value]
@@ -228,7 +235,7 @@ def _rebind(namespace: Namespace, old: dict[Any, Any]) -> None:
         for name in now.keys() - old.keys():
             namespace.unbind(name)
     else:
-        changed = [name for name in changed if _is_state(old[name]) or _is_state(now.get(name)) or _is_array(old[name])]
+        changed = [name for name in changed if any(_is_kept(each.get(name), with_numbers) for each in (old, now))]
     for name in changed:
         namespace.bind(name, old[name])
 
