@@ -13,6 +13,8 @@ from stepsize.search.commands.masking import Masker
         ["--db", "u:hunter2@tcp(host)/runs"],
         ["--hub_token", "hunter2"],
         ["--api-key=hunter2"],
+        ["train.py", "-u", "me", "-p", "hunter2"],
+        ["bash", "-c", "sshpass -p 'hunter2' ssh box ./train"],
         ["db.password=hunter2"],
         ["--header", "Authorization: Bearer hunter2"],
         ["--config", '{"client_secret": "hunter2"}'],
@@ -34,6 +36,11 @@ def test_secrets_of_the_environment_and_of_a_known_form_are_hidden(monkeypatch):
 @pytest.mark.parametrize("arguments", [["--password", "a/b"], ["--password=a/b"], ["mysql://u:a/b-long@host"]])
 def test_short_and_odd_passwords_are_hidden(arguments):
     assert "a/b" not in " ".join(map(Masker(arguments), arguments))
+
+
+@pytest.mark.parametrize("line", ["python -u train.py -p cifar", "train.py --user me -p 5432"])
+def test_a_bare_p_is_no_password_without_a_login(line):
+    assert Masker(line.split())(line) == line
 
 
 def test_ordinary_arguments_are_not_secrets():

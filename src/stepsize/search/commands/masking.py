@@ -26,6 +26,9 @@ _BY_FORM = re.compile(
 _LOGIN = re.compile(
     r"https?://([^\s/:@]+)@|://[^\s/:@]*:(?!\d+/)([^\s@]+)@|(?:^|[\s=])[\w.-]+:(?!//)([^\s@]+)@(?!sha256)"
 )
+# `-p` is a port or a patience as often, so it counts only beside a user's name. Python's own `-u` is none.
+_LOGS_IN = re.compile(r"\bsshpass\b|\s(?:-u|--user(?:name)?|--login)[ =](?!-|\S+\.py\b)", re.IGNORECASE)
+_AFTER_P = re.compile(r"""(?:^|\s)-[pP][ =](?:"([^"]+)"|'([^']+)'|(?!\d{1,5}\b)([^\s"';&|]+))""")
 _NOT_SECRET = re.compile(r"true|false|none|null|-.*|.*\{\w+\}.*|\$.*", re.IGNORECASE)
 
 
@@ -40,6 +43,8 @@ class Masker:
                 found.add(value)
             for pattern in (_NAMED, _BY_FORM, _LOGIN):
                 found |= {match[match.lastindex or 0] for match in pattern.finditer(argument)}
+        if _LOGS_IN.search(line := " ".join(arguments)):
+            found |= {match[match.lastindex or 0] for match in _AFTER_P.finditer(line)}
         found |= {
             value
             for name, value in os.environ.items()
