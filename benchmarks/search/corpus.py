@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import stepsize as ss
+from stepsize.trials.breakdown import is_lost
 from stepsize.trials.record import Outcome
 
 FOLDER = Path(__file__).with_name("corpus")
@@ -109,9 +110,10 @@ class Stored:
 
 def _outcome(row, steps, seconds, reports):
     """A run that diverged is charged in full, although a live one would often stop early."""
-    if not math.isfinite(row[SCORE]):
-        return Outcome(None, steps, seconds)
     losses = row[LOSSES].tolist()
+    is_stopped = reports and any(is_lost([row[FIRST], *losses[:end]], 3) for end in range(len(losses) + 1))
+    if is_stopped or not math.isfinite(row[SCORE]):
+        return Outcome(None, steps, seconds)
     return Outcome(float(row[SCORE]), steps, seconds, *([tuple(losses), sum(losses[-2:]) / 2] if reports else []))
 
 

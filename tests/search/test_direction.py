@@ -77,6 +77,27 @@ def test_an_accuracy_that_dips_before_it_rises_is_not_minimised(dip_at):
     assert result.maximize or result.peak is None
 
 
+@pytest.mark.parametrize("way", [1, -1])
+def test_a_loss_that_falls_through_zero_shows_the_way(way):
+    """The score levels off, as a wreck's would, so only the loss can tell."""
+
+    def train(trial):
+        learnt = 1 / (1 + 1 / (trial.peak * trial.steps))
+        for t in range(trial.steps):
+            trial.report(0.15 + 0.01 * (-1) ** t - learnt * t / trial.steps)
+        return 0.5 + 0.2 * way * learnt
+
+    result = ss.tune(train, 800, budget=0.2, max_peak=1)
+    assert (result.conclusive, result.maximize) == (True, way > 0)
+
+
+def test_a_score_that_explodes_is_not_chased():
+    """A GAN's distance gains little at first, and grows without bound from a low peak on."""
+    result = ss.tune(lambda trial: 0.5 - 0.3 * learning(3e-4)(trial) + (trial.peak / 3e-3) ** 2, 1000)
+    assert not result.maximize
+    assert max(trial.peak for trial in result.trials if trial.steps > 50) < 0.01
+
+
 def test_the_wrong_direction_given_outright_gets_no_answer():
     with pytest.warns(UserWarning, match="pass maximize=True"):
         assert ss.tune(accuracy, 2000, maximize=False).peak is None

@@ -16,6 +16,8 @@ from stepsize.trials.breakdown import is_lost, relapse
         ([5e4, 4e4, 9e4, 9e4, 9e4], False),
         ([0.69, 0.7, 0.74, 0.9, 3], False),
         ([1e-6, 1e-3, 0.5, 8, 40], False),
+        ([0, -10, -2e3, -4e3, -9e3], False),
+        ([0, -10, -1e7, -1e9, -1e12], True),
     ],
 )
 def test_a_run_is_lost_only_beyond_repair(losses, lost):

@@ -26,7 +26,9 @@ _SIGN = 8.0  # For the way that the training loss shows, or the first large move
 _ENOUGH, _SETTLED = 3.5, 9.0
 _TURN, _GROWTH = 0.15, 0.015  # Of the best gain.
 _STILL = 0.02  # Of a large move of the score.
-_WRECKED_LOSS = 4  # Times the untrained one, above it.
+_WRECKED_LOSS, _RUNAWAY_LOSS = 4, 1000  # Times the untrained one, away from it. A signed loss may move far by right.
+_LEARNABLE = 10  # Times the untrained score, or 1 if that is more.
+_BY_EXCESS = 3.0  # The odds against each e-fold beyond that.
 _CHECKED_AFTER = (4, 6, 8, 10, 13, 20, 30, 50)  # Trials.
 _DRAWS = 192
 
@@ -67,8 +69,7 @@ def direction(settings: Settings, trials: tuple[TrialRecord, ...], *, final: boo
         doubt = f"{name} sounds like a score to be {sounds}, but gentle training {moves} it. {choice}"
         return Direction(named, doubt, abs(odds) > _ENOUGH and len(trials) > _CHECKED_AFTER[0])
     is_weak = abs(odds) < (_ENOUGH if final else _SETTLED - 2)
-    is_opposed = final and (_is_contradicted(trials, maximize=odds > 0) or _fitting_harms(trials, maximize=odds > 0))
-    if named is None and (is_weak or is_opposed):
+    if named is None and (is_weak or (final and _is_contradicted(trials, maximize=odds > 0))):
         doubt = f"the trials do not show whether higher or lower scores are better. {choice}"
         return Direction(leaning > 0, doubt, is_settled=False)
     return Direction(odds > 0)
@@ -78,7 +79,8 @@ def _weigh(settings: Settings, trials: tuple[TrialRecord, ...]) -> tuple[float, 
     """Return the odds that higher is better, and the same with evidence that only longer trials could bear out."""
     if len({trial.score for trial in trials if not trial.diverged}) < 2:
         return 0.0, 0.0
-    by_signs, by_form = _SIGN * (_way_of_the_loss(trials) + _way_of_first_move(trials)), _odds_by_form(settings, trials)
+    by_signs = _SIGN * (_way_of_the_loss(trials) + _way_of_first_move(trials)) + _odds_by_size(trials)
+    by_form = _odds_by_form(settings, trials)
     if _is_learning(trials, maximize=by_form > 0):
         is_rivalled = _is_learning(trials, maximize=by_form <= 0)
         return by_signs + by_form, by_signs + by_form + math.copysign(_ENOUGH, by_form) * (not is_rivalled)
@@ -142,18 +144,6 @@ def _is_contradicted(trials: tuple[TrialRecord, ...], *, maximize: bool) -> bool
     )
 
 
-def _fitting_harms(trials: tuple[TrialRecord, ...], *, maximize: bool) -> bool:
-    """Whether at every length the trial with the lowest training loss loses more than the best one gains.
-
-    Overfitting does that to the longer trials only.
-    """
-    gains = _gains(trials, maximize)
-    losses = {trial: trial.training_loss for trial in gains if trial.training_loss is not None}
-    rungs = ([trial for trial in losses if trial.steps == steps] for steps in {trial.steps for trial in losses})
-    fitted = [min(rung, key=losses.__getitem__) for rung in rungs if len(rung) > 1]
-    return len(fitted) > 1 and all(-gains[trial] > max(gains.values()) for trial in fitted)
-
-
 def _gains(trials: tuple[TrialRecord, ...], maximize: bool) -> dict[TrialRecord, float]:
     return {trial: _rise(trials, trial) * (1 if maximize else -1) for trial in trials if not trial.diverged}
 
@@ -161,13 +151,22 @@ def _gains(trials: tuple[TrialRecord, ...], maximize: bool) -> dict[TrialRecord,
 def _way_of_the_loss(trials: tuple[TrialRecord, ...]) -> float:
     """Return 1 if the score rose as the training loss first fell, or sank as it blew up; −1 for the reverse."""
     falls = {trial: evidence.loss_fall(trials, trial) for trial in trials if not trial.diverged}
-    if not (falls and evidence.has_steady_loss(trials)):
-        return 0.0
-    fitted = min((trial for trial in falls if falls[trial] > evidence.CLEAR_FALL), key=_peak, default=None)
-    wrecked = max((trial for trial in falls if falls[trial] < -_WRECKED_LOSS), key=_peak, default=None)
+    fitted = [trial for trial, fall in falls.items() if evidence.CLEAR_FALL < fall < _RUNAWAY_LOSS]
+    soonest = min((trial.steps for trial in fitted), default=0)  # Longer trials may overfit.
+    help_ = sum(_rise(trials, trial) * falls[trial] for trial in fitted if trial.steps == soonest)
+    blown = _WRECKED_LOSS if evidence.has_steady_loss(trials) else _RUNAWAY_LOSS
+    wrecked = max((trial for trial, fall in falls.items() if abs(fall) > blown), key=_peak, default=None)
     largest = max(abs(_rise(trials, trial)) for trial in falls)
     harm = _rise(trials, wrecked) * (abs(_rise(trials, wrecked)) > largest / 2)  # A wreck may score at chance.
-    return float(np.sign(np.sign(_rise(trials, fitted)) - np.sign(harm)))
+    return float(np.sign(np.sign(help_) - np.sign(harm)))
+
+
+def _odds_by_size(trials: tuple[TrialRecord, ...]) -> float:
+    """Return the odds against a move that is too large for a scout to have learnt."""
+    scouts = [trial for trial in trials if trial.steps == trials[0].steps and not trial.diverged]
+    move = max((_rise(trials, trial) for trial in scouts), key=abs, default=0)
+    excess = abs(move) / max(abs(evidence.gentlest(trials).score or 0), 1) / _LEARNABLE
+    return -math.copysign(_BY_EXCESS * math.log(max(excess, 1)), move)
 
 
 def _way_of_first_move(trials: tuple[TrialRecord, ...]) -> float:

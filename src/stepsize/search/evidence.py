@@ -1,6 +1,7 @@
 """From the records of trials to what the model takes."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -18,6 +19,7 @@ _USUAL_EPOCH = 300  # Updates, where a script counts only epochs.
 _UNTRAINED_DOSE = 1e-3  # Peak × updates at which next to nothing is learnt.
 _LUCKIEST = 1.5  # Times the untrained accuracy.
 _VANISHING = 100  # Times below the untrained loss.
+_WOBBLES = 15  # Standard deviations, of which a clear fall is three.
 _FAR = 9  # Octaves.
 _STEADY_STEPS = 30  # The training loss of a shorter trial is mostly luck.
 
@@ -40,9 +42,13 @@ def gentlest(trials: Sequence[TrialRecord]) -> TrialRecord:
 
 
 def loss_fall(trials: Sequence[TrialRecord], trial: TrialRecord) -> float:
-    """Return the share of the untrained training loss by which a trial lowered it; 0 without reports."""
-    first = _untrained_loss(trials)
-    return (first - trial.training_loss) / abs(first) if first and trial.training_loss is not None else 0.0
+    """Return the share of the untrained training loss by which a trial lowered it; 0 without reports.
+
+    The size of a loss that changes sign means nothing, so that one is measured against its own wobble too.
+    """
+    first, losses = _untrained_loss(trials), [loss for loss in gentlest(trials).curve if loss is not None]
+    scale = first if has_steady_loss(trials) or not losses else max(abs(first), _WOBBLES * statistics.pstdev(losses))
+    return (first - trial.training_loss) / scale if scale and trial.training_loss is not None else 0.0
 
 
 def has_steady_loss(trials: Sequence[TrialRecord]) -> bool:
@@ -92,11 +98,11 @@ def _earned(trials: Sequence[TrialRecord], trial: TrialRecord) -> float | None:
 def _with_progress(job: Job, trials: Sequence[TrialRecord], best: TrialRecord) -> Job:
     """Add what the best trial's score and training loss tell, beside those of an untrained model."""
     before, after, fall = gentlest(trials).score or 0.0, best.score or 0.0, loss_fall(trials, best)
-    gain = abs(before - after)
+    gain, is_steady = abs(before - after), has_steady_loss([gentlest(trials), best])
     if math.isclose(_untrained_loss(trials), before, rel_tol=CLEAR_FALL):  # The score is that loss, on other data.
         if gain and best.training_loss is not None and best.steps >= _STEADY_STEPS:
             job = job._replace(gap=(after - best.training_loss) / gain)
-    elif best.training_loss is not None and not -CLEAR_FALL / 4 < fall <= 1:
+    elif best.training_loss is not None and not (is_steady and fall > -CLEAR_FALL / 4):
         job = job._replace(contrary=True)
     # A loss that has clearly fallen says better than a score how far there is to go.
-    return job._replace(room=gain / fall if CLEAR_FALL < fall <= 1 else abs(before), untrained=True)
+    return job._replace(room=gain / fall if is_steady and fall > CLEAR_FALL else abs(before), untrained=True)

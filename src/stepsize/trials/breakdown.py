@@ -27,12 +27,13 @@ def is_lost(losses: Sequence[float], warmup: int = 0) -> bool:
     """Whether the latest losses are beyond repair. It takes constant time, so it can be asked at every update.
 
     A loss that starts near zero may grow by any factor as the job learns, so an explosion is measured against 1 at
-    least. One during warm-up may still heal, and has to be far larger.
+    least. One during warm-up may still heal, and a policy's loss may sink far by right: these have to be far larger.
     """
     if len(losses) < _IN_A_ROW or -_EXPLOSION <= losses[-1] <= _EXPLOSION:
         return False
-    ceiling = max(1, abs(losses[0])) * _EXPLOSION ** (1 if len(losses) > warmup else 2)
-    return not any(math.isfinite(loss) and loss <= ceiling for loss in losses[-_IN_A_ROW:])
+    farthest = max(1, abs(losses[0])) * _EXPLOSION**2
+    ceiling = farthest / _EXPLOSION if len(losses) > warmup else farthest
+    return not any(math.isfinite(loss) and -farthest <= loss <= ceiling for loss in losses[-_IN_A_ROW:])
 
 
 def names_non_finite(error: BaseException) -> bool:
