@@ -22,7 +22,7 @@ from benchmarks.search import corpus, language_models
 from stepsize.search import evidence, ranging
 from stepsize.search.model.likelihood import student
 from stepsize.search.model.posterior import LOWEST
-from stepsize.search.model.prior import Belief, priors
+from stepsize.search.model.prior import TREND_STEPS, Belief, priors
 from stepsize.search.model.valley import valleys
 from stepsize.search.settings import DEFAULT_RECIPE, Settings
 from stepsize.trials import TrialRecord
@@ -32,15 +32,9 @@ NOT_BY_VALLEYS = ("place", "untrained", "luck", "onset", "jump")
 LEAST_SPREAD = {"noise": 2.3, "misfit": 0.55, "left": 0.45, "width": 0.5, "widening": 0.08, "drift": 0.22, "bend": 0.15}
 BUDGETS = (1.5, 0.5, 0.2)
 # What is fitted of the forecast, with the spread of a normal prior around its starting value.
-FORECAST = {
-    "shift": 0.3,
-    "carry": 0.3,
-    "persistence": 0.15,
-    "drift": 0.15,
-    "levelling": 0.05,
-    "doubt": 0.2,
-    "wander": 0.2,
-}
+FORECAST = {"shift": 0.3, "carry": 0.3, "persistence": 0.15, "doubt": 0.2, "wander": 0.2}
+TREND = 0.15
+SERIES_WEIGHT = 0.25  # The language models share their code and data, so they are no 39 separate jobs.
 ONSET = {"passes": 0.3, "gap": 8, "passes without a gap": 0.5, "maximized": 1.5, "contrary": 1.5}
 
 
@@ -50,6 +44,7 @@ class Case(NamedTuple):
     posterior: object
     best: float
     doubt: float
+    weight: float = 1.0
 
 
 def centre(octaves, regrets, tolerance):
@@ -112,7 +107,7 @@ def replayed_cases(job, index):
 def language_model_cases(folder):
     for series in language_models.load(folder):
         octaves = np.arange(series.octaves[0], series.octaves[-1], 0.25)
-        yield Case(series.posterior(), *centre(octaves, series.regret(octaves), tolerance=0.0004))
+        yield Case(series.posterior(), *centre(octaves, series.regret(octaves), tolerance=0.0004), SERIES_WEIGHT)
 
 
 def fit_forecast(cases):
@@ -125,17 +120,17 @@ def fit_forecast(cases):
     facts = {name: column(case.posterior.prior.facts[name] for case in cases) for name in ("length", *ONSET)}
     longer, asleep = column(-case.posterior.anchor[0] for case in cases), column(c.posterior.asleep for c in cases)
     best, doubt = column(case.best for case in cases), column(case.doubt for case in cases)
-    start = np.array(
-        [*(getattr(known.forecast, name) for name in FORECAST), known.waking.rate, 0, 0, *[0] * len(ONSET)]
-    )
-    spreads = np.array([*FORECAST.values(), 0.3, 1, 1.5, *ONSET.values()])
+    counts = [case.weight for case in cases]
+    midway = column(math.log2(case.posterior.job.steps) for case in cases) - longer / 2
+    start = np.array([*(getattr(known.forecast, name) for name in FORECAST), known.waking.rate, 0, 0])
+    start = np.concatenate([start, np.zeros(len(ONSET) + len(TREND_STEPS))])
+    spreads = np.array([*FORECAST.values(), 0.3, 1, 1.5, *ONSET.values(), *[TREND] * len(TREND_STEPS)])
 
     def surprise(normal):
-        shift, carry, persistence, drift, levelling, own_doubt, wander, rate, jump, later, *weights = (
-            start + spreads * normal
-        )
+        shift, carry, persistence, own_doubt, wander, rate, jump, later, *rest = start + spreads * normal
+        weights, trend = rest[: len(ONSET)], np.interp(midway, np.log2(TREND_STEPS), rest[len(ONSET) :])
         moved = draws | {
-            "drift": (carry + persistence * facts["length"]) * draws["drift"] + drift + levelling * facts["length"],
+            "drift": (carry + persistence * facts["length"]) * draws["drift"] + trend,
             "bend": 0,
             "jump": draws["jump"] + jump,
             "onset": draws["onset"] + later + sum(w * facts[fact] for fact, w in zip(ONSET, weights, strict=True)),
@@ -143,7 +138,7 @@ def fit_forecast(cases):
         valley = valleys(moved, longer, asleep * (1 - 2 ** (-rate * longer)))
         places = np.minimum(valley.place + shift, valley.edge - 1)
         variance = (own_doubt**2 + wander**2 * longer + doubt**2) / 2  # Student's t has a wider spread than its scale.
-        return normal @ normal / 2 - np.log(student((best - places) ** 2, variance).mean(1)).sum()
+        return normal @ normal / 2 - counts @ np.log(student((best - places) ** 2, variance).mean(1))
 
     found = optimize.minimize(surprise, 0 * start, method="L-BFGS-B", options={"eps": 1e-3, "maxiter": 25}).x
     values = iter(start + spreads * found)
@@ -154,6 +149,7 @@ def fit_forecast(cases):
     onset.mean += next(values)
     for fact in ONSET:
         onset.weights[fact] += next(values)
+    known.forecast.trend = list(values)
 
 
 def fit_sweeps(jobs):

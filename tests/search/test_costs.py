@@ -36,6 +36,11 @@ def test_the_budget_holds_in_time(clock, start_up):
     assert octaves_off(result, 3e-3) < 2.5
 
 
+def test_a_start_up_that_hides_the_updates_still_leaves_three_long_trials(clock):
+    lengths = [trial.steps for trial in ss.tune(timed(clock, 100, 10), STEPS).trials]
+    assert lengths.count(max(lengths)) >= 3
+
+
 def test_a_job_that_starts_at_once_is_planned_by_updates_alone(clock):
     untimed = tried(ss.tune(timed(clock, 0, 0), STEPS))
     assert tried(ss.tune(timed(clock, 100, 0.5, first=20), STEPS)) == untimed

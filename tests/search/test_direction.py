@@ -91,6 +91,16 @@ def test_a_loss_that_falls_through_zero_shows_the_way(way):
     assert (result.conclusive, result.maximize) == (True, way > 0)
 
 
+def test_a_score_that_only_short_runs_raise_is_asked_about():
+    """A GAN's samples get worse before they get better."""
+
+    def train(trial):
+        return 1.4 + learning()(trial) if trial.steps < 200 else 1.5 - 1.2 * learning(0.02)(trial)
+
+    with pytest.warns(UserWarning, match="maximize=True or maximize=False"):
+        assert ss.tune(train, 1000).peak is None
+
+
 def test_a_score_that_explodes_is_not_chased():
     """A GAN's distance gains little at first, and grows without bound from a low peak on."""
     result = ss.tune(lambda trial: 0.5 - 0.3 * learning(3e-4)(trial) + (trial.peak / 3e-3) ** 2, 1000)

@@ -139,7 +139,6 @@ def test_a_metric_that_short_runs_cannot_move_is_still_tuned():
             lambda trial: valley()(trial) if trial.steps < 100 else trial.peak * math.nan,
             "although shorter ones did not",
         ),
-        (lambda trial: np.random.default_rng(hash((trial.peak, trial.steps)) % 2**32).normal(), "at random"),
     ],
 )
 def test_a_search_that_shows_nothing_says_so(score, reason):
@@ -154,6 +153,7 @@ def test_a_peak_is_hardly_ever_named_where_the_rate_has_no_effect(recwarn):
     noise = np.random.default_rng(0)
     results = [ss.tune(lambda t: 0 * t.peak + t.steps**-0.3 + 0.02 * noise.normal(), 2000) for _ in range(25)]
     assert sum(result.conclusive for result in results) <= 1
+    assert sum("at random" in str(result) for result in results) > 15
 
 
 def test_a_script_that_scores_only_now_and_then_is_stopped_early():

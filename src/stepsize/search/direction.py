@@ -22,7 +22,8 @@ _HIGHER = re.compile(
 _LOWER = re.compile(r"\w*loss|err|error|r?mse|mae|nll|ppl|perplexity|bp[bc]|fid|wer|cer|distance")
 # These are natural logs of the odds.
 _NAME, _NO_NAME = 5.0, 3.0  # For the way that a name suggests; for minimising, as most scores are losses.
-_SIGN = 8.0  # For the way that the training loss shows, or the first large move of the score.
+_LOSS, _FIRST_MOVE = 13.0, 8.0  # For the way that the training loss shows; for the first large move of the score.
+_MOST_BY_FORM = 14.0  # A score that makes no valley either way up can fit one of them far better by chance.
 _ENOUGH, _SETTLED = 3.5, 9.0
 _TURN, _GROWTH = 0.15, 0.015  # Of the best gain.
 _STILL = 0.02  # Of a large move of the score.
@@ -69,7 +70,8 @@ def direction(settings: Settings, trials: tuple[TrialRecord, ...], *, final: boo
         doubt = f"{name} sounds like a score to be {sounds}, but gentle training {moves} it. {choice}"
         return Direction(named, doubt, abs(odds) > _ENOUGH and len(trials) > _CHECKED_AFTER[0])
     is_weak = abs(odds) < (_ENOUGH if final else _SETTLED - 2)
-    if named is None and (is_weak or (final and _is_contradicted(trials, maximize=odds > 0))):
+    is_opposed = final and (_is_contradicted(trials, maximize=odds > 0) or _is_reversed(trials, maximize=odds > 0))
+    if named is None and (is_weak or is_opposed):
         doubt = f"the trials do not show whether higher or lower scores are better. {choice}"
         return Direction(leaning > 0, doubt, is_settled=False)
     return Direction(odds > 0)
@@ -79,7 +81,7 @@ def _weigh(settings: Settings, trials: tuple[TrialRecord, ...]) -> tuple[float, 
     """Return the odds that higher is better, and the same with evidence that only longer trials could bear out."""
     if len({trial.score for trial in trials if not trial.diverged}) < 2:
         return 0.0, 0.0
-    by_signs = _SIGN * (_way_of_the_loss(trials) + _way_of_first_move(trials)) + _odds_by_size(trials)
+    by_signs = _LOSS * _way_of_the_loss(trials) + _FIRST_MOVE * _way_of_first_move(trials) + _odds_by_size(trials)
     by_form = _odds_by_form(settings, trials)
     if _is_learning(trials, maximize=by_form > 0):
         is_rivalled = _is_learning(trials, maximize=by_form <= 0)
@@ -104,7 +106,7 @@ def _odds_by_form(settings: Settings, trials: tuple[TrialRecord, ...]) -> float:
         posterior.log_evidence - (len(scored) - 1) * math.log(posterior.trials.unit)
         for posterior in (evidence.posterior(settings, trials, maximize, _DRAWS) for maximize in (True, False))
     )
-    return higher - lower
+    return float(np.clip(higher - lower, -_MOST_BY_FORM, _MOST_BY_FORM))
 
 
 def _is_learning(trials: tuple[TrialRecord, ...], *, maximize: bool) -> bool:
@@ -142,6 +144,13 @@ def _is_contradicted(trials: tuple[TrialRecord, ...], *, maximize: bool) -> bool
     return any(
         not any(own.steps > trial.steps and 1 / 4 < own.peak / trial.peak < 4 for own in gaining) for trial in harmed
     )
+
+
+def _is_reversed(trials: tuple[TrialRecord, ...], *, maximize: bool) -> bool:
+    """Whether the longest trials have lost most of the gain of shorter ones, and move the other way instead."""
+    gains, longest = _gains(trials, maximize), max(trial.steps for trial in trials)
+    late = [gain for trial, gain in gains.items() if trial.steps == longest]
+    return len(late) > 1 and max(late) < min(max(gains.values()) / 2, -min(late))
 
 
 def _gains(trials: tuple[TrialRecord, ...], maximize: bool) -> dict[TrialRecord, float]:

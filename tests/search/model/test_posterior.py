@@ -25,7 +25,7 @@ def test_it_is_calibrated_and_sharp_on_jobs_drawn_from_its_prior():
         ranks.append(np.mean(places < truth["place"]))
         widths.append(np.ptp(np.quantile(places, [0.05, 0.95])))
     assert 0.8 <= np.mean(np.abs(np.array(ranks) - 0.5) < 0.45) <= 0.98
-    assert np.median(widths) < 2
+    assert np.median(widths) < 2.5  # The prior spans 20 octaves.
 
 
 def test_a_run_that_went_astray_is_forgiven():

@@ -71,9 +71,9 @@ def farther(posterior: TrialPosterior, chance: float, bounds: tuple[float, float
     Trials on one side of a valley say little of where it turns, whatever the model assumes of its form.
     """
     trials, leader = posterior.trials, posterior.trials.leaders[-1]
-    tried = trials.octaves[(trials.rung == trials.rung.max()) & (trials.octaves > bounds[0] + 1)]
-    best = trials.octaves[leader]
-    if len(tried) < 2 or tried.min() < best < tried.max() or not trials.gains[leader] > 0 or posterior.asleep > 0.5:
+    at_anchor = (trials.rung == trials.rung.max()) & (trials.octaves > bounds[0] + 1)
+    tried, best, scored = trials.octaves[at_anchor], trials.octaves[leader], np.isfinite(trials.scores[at_anchor]).sum()
+    if scored < 2 or tried.min() < best < tried.max() or not trials.gains[leader] > 0 or posterior.asleep > 0.5:
         return None
     outward = 1 if best == tried.max() else -1
     beyond = outward * (posterior.draws["place"] - best)

@@ -70,8 +70,9 @@ class Likelihood:
         self._distrust = 1 - priors().errors.growth * self._longer[trials.rung]
 
         waking = priors().waking
-        half_awake = (waking.contrary if job.contrary else waking.progress) * min(job.room / trials.unit, 1e6)
-        slow = half_awake**2 / (half_awake**2 + np.maximum.accumulate(self._seen) ** 2)
+        room, seen = min(job.room / trials.unit, 1e6), np.maximum.accumulate(self._seen)
+        half_awake = (waking.contrary if job.contrary else waking.progress) * np.maximum(room - seen, 0)
+        slow = half_awake**2 / (half_awake**2 + seen**2)
         # A gain that has since grown faster than the length was not the real thing either.
         behind = np.minimum(self._seen / self._seen.max() * np.exp2(-0.9 * self._longer), 10)
         sudden = 1 / (1 + behind**4) * (self._longer < 0) * (job.room > 0)
@@ -79,7 +80,7 @@ class Likelihood:
         early = waking.steps / (waking.steps + job.steps * np.exp2(trials.rung_lengths[:, None]))
         self.asleep: Floats = (slow * early).astype(np.float32)
         # While a run sleeps, a harm as small as its gains is no sign of the edge.
-        self._harmless = np.float32(half_awake) * self.asleep[trials.rung] * (self._gains < 0)
+        self._harmless = (half_awake * self.asleep)[trials.rung] * (self._gains < 0)
 
     def valleys(self, draws: Parameters) -> Valleys:
         """Return the valley of each rung."""

@@ -123,10 +123,12 @@ class Planner:
         """Return the lengths after `steps` that can be paid for."""
         middle, last = self._count(is_last=False), self._count(is_last=True)
         least = min(max(1.4 * steps, steps + self.unit), self.steps)
-        if left < last * (least + self.overhead):  # Two longer trials still beat more of the same.
+        # Until a longer trial has been timed, the fixed cost may be up to twice what it seems.
+        overhead = self.overhead + (0 if self.is_timed else min(self.overhead, left / 12))
+        if left < last * (least + overhead):  # Two longer trials still beat more of the same.
             last = 2
         for rungs in range(1, 64):
-            for_updates = left - self.overhead * (last + middle * (rungs - 1))
+            for_updates = left - overhead * (last + middle * (rungs - 1))
             longest = min(for_updates / (last + middle * sum(_GROWTH**-i for i in range(1, rungs))), self.steps)
             # A rung whose trials would mostly cost their overhead is not worth having.
             if longest / _GROWTH**rungs <= max(1.6 * steps, self.overhead):

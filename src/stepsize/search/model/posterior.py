@@ -10,7 +10,7 @@ import numpy as np
 from stepsize.search.model import effect
 from stepsize.search.model.likelihood import Fit, Likelihood, student
 from stepsize.search.model.observations import Floats, Job, Observations
-from stepsize.search.model.prior import Parameters, Prior, priors
+from stepsize.search.model.prior import TREND_STEPS, Parameters, Prior, priors
 from stepsize.search.model.sampler import sample
 from stepsize.search.model.valley import Valleys, valleys
 
@@ -58,8 +58,9 @@ class Posterior:
     def valleys(self, length: float = 0.0) -> Valleys:
         """Return draws of the valley at the full size, and at a length no shorter than the anchor's."""
         ahead, draws, longer = priors().forecast, self.draws, max(length - self.anchor[0], 0)
-        age = self.prior.facts["length"]
-        drift = (ahead.carry + ahead.persistence * age) * draws["drift"] + ahead.drift + ahead.levelling * age
+        midway = math.log2(self.job.steps) + self.anchor[0] + longer / 2
+        trend = float(np.interp(midway, np.log2(TREND_STEPS), ahead.trend))
+        drift = (ahead.carry + ahead.persistence * self.prior.facts["length"]) * draws["drift"] + trend
         waking = self.asleep * (1 - 2 ** (-priors().waking.rate * longer))
         rows = np.array([longer, waking, -self.anchor[1]], np.float32)[:, None, None]
         going_on = draws | {"drift": drift, "bend": 0 * drift}

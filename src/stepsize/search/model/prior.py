@@ -35,6 +35,9 @@ Parameters: TypeAlias = dict[str, Floats]
 """Draws of each parameter by name. That of a setting is named as in `best of momentum`."""
 
 
+TREND_STEPS = (100, 1_600, 12_800, 102_400, 819_200)
+
+
 class Belief(msgspec.Struct, omit_defaults=True):
     """A parameter's prior. `weights` say how its mean moves with each fact about the job."""
 
@@ -76,7 +79,7 @@ class Waking(msgspec.Struct):
     """When a run counts as having learnt next to nothing, and how soon that changes."""
 
     progress: float
-    """The share of its room that a run has gained when it is half awake."""
+    """What a run has gained when it is half awake, as a share of the room that remains."""
     steps: float
     """Beyond this length a small gain is likely all that there is, as in a fine-tune."""
     contrary: float
@@ -96,10 +99,8 @@ class Forecast(msgspec.Struct):
     """The share of the `drift` so far that goes on."""
     persistence: float
     """How much that share grows with each doubling of the anchor's length."""
-    drift: float
-    """Added to that."""
-    levelling: float
-    """How much that grows with each doubling of the anchor's length."""
+    trend: list[float]
+    """Added to that, for runs of each of `TREND_STEPS`. Long runs end in noise, which a lower peak calms."""
     doubt: float
     """The standard deviation of the best peak about its fitted place, at the anchor."""
     wander: float
