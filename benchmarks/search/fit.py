@@ -2,8 +2,8 @@
 
 There are three parts. The valley's priors come from expectation-maximisation on the stored runs. The forecast comes
 from searches replayed at three budgets, as the likeliest way from their anchors to each job's true best peak. The range
-test's offsets are measured against the best peak of runs as long as a sweep. `errors`, `guess` and the priors of sizes
-and other settings are chosen, not fitted.
+test's offsets are measured against the best peak of runs as long as a sweep. `errors`, `guess` and the prior of sizes
+are chosen, not fitted.
 """
 
 import argparse
@@ -184,9 +184,13 @@ def fit(jobs, sweeps=None, rounds=2):
     evidence.posterior.cache_clear()
 
 
+def save(known, package):
+    fitted = json.loads(msgspec.json.encode(known, enc_hook=float), parse_float=lambda x: float(f"{float(x):.3g}"))
+    Path(resources.files(package) / "priors.json").write_text(json.dumps(fitted, indent=1) + "\n")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sweeps", type=Path, help="a folder with step_law_dense.csv, for the drift of long runs")
     fit(list(corpus.load().values()), parser.parse_args().sweeps)
-    fitted = json.loads(msgspec.json.encode(priors(), enc_hook=float), parse_float=lambda x: float(f"{float(x):.3g}"))
-    Path(resources.files("stepsize.search.model") / "priors.json").write_text(json.dumps(fitted, indent=1) + "\n")
+    save(priors(), "stepsize.search.model")

@@ -23,6 +23,9 @@ def train(trial):
     print("chatter")
     return score(trial.peak, trial.steps)
 
+def with_settings(trial):
+    return train(trial) + 0.01 * (trial.values["shift"] - 2) ** 2 + 0 * trial.values["weight_decay"]
+
 def reporting(trial):
     for t in range(trial.steps):
         rate = trial.schedule(t)
@@ -69,6 +72,7 @@ if __name__ == "__main__":
     print(sys.argv)
     print(f"done: val_loss={score(float(sys.argv[1]), int(sys.argv[2]))}")
 """
+PARABOLA = "print(2 ** (-0.3 * x[1]) + 0.002 * (x[0] + 8) ** 2 + 0.01 * (x[2] - math.log2(1.6e-7)) ** 2)"
 STEPSIZE = [sys.executable, "-m", "stepsize"]
 # These jobs take no time beyond their start, so a trial costs as much as a full run.
 TUNE = ["tune", "--steps", "2000", "--budget", "12"]
@@ -99,6 +103,26 @@ def test_tune_prints_json_alone_and_saves_the_schedule(job):
     assert f"--journal .stepsize/{journal.name} and a larger --budget" in first.stderr
     assert result["code"] in stepsize("report", journal, "--report", "r.html").stdout
     assert "--force" in stepsize("report", journal, "--report", "r.html", code=2).stderr
+
+
+def test_other_settings_are_tuned_for_a_function_and_shown_again_from_its_journal(job):
+    done = stepsize(*TUNE, "job.py:with_settings", "--also", "weight-decay=0.01", "--also", "shift=0:-4:4", "--json")
+    values = json.loads(done.stdout)["values"]
+    assert values.keys() == {"weight_decay", "shift"}
+    assert values["shift"] in (1, 2, 3)
+    shown = stepsize("report", *job.parent.glob(".stepsize/*.jsonl")).stdout
+    assert f"shift: use {values['shift']} in place of 0" in shown
+
+
+def test_a_command_gets_each_setting_by_its_placeholder(job):
+    job.write_text("import math, sys\nx = [math.log2(float(a)) for a in sys.argv[1:]]\n" + PARABOLA)
+    command = [sys.executable, "-S", "job.py", "{peak}", "{steps}", "{eps*2}"]
+    options = [*TUNE, "--minimize", "--writes-nothing", "--also"]
+    assert "has no {rank}" in stepsize(*options, "eps=1e-8", "--also", "rank=8", "--", *command, code=2).stderr
+    assert "as in --also eps=0.01" in stepsize(*options, "eps", "--", *command, code=2).stderr
+    assert "give it as 0:0:1" in stepsize(*options, "eps=0", "--", *command, code=2).stderr
+    assert "NAME=VALUE" in stepsize(*options, "eps=tiny", "--", *command, code=2).stderr
+    assert 5e-8 < float(stepsize(*options, "eps=1e-8", "--", *command).stdout.split()[-1]) < 5e-7
 
 
 def test_a_finished_search_is_never_reused_unasked(job):

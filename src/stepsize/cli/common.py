@@ -44,6 +44,8 @@ _FLAGS = (
 )
 _ARGUMENT = re.compile(rf"(?<![\w.'\"/(-])(?P<name>{_FLAGS})=(?P<value>True|False|None|(?=[\w'\"]))?")
 _ARGUMENT_AND_FLAG = re.compile(r"\b\w+=\w*(?: or \w+=)? \((--[\w-]+)(?:, (--[\w-]+))?\)")
+_ALSO = re.compile(r"also=\{'(\w+)': ([^{}]+)\}")
+_SETTING = re.compile(r"ss\.Setting\((\S+), low=(\S+), high=(\S+)\)")
 _TRIAL_FIELD = re.compile(r"\btrial\.(dir|epochs|peak|schedule|seed|steps)\b")
 
 
@@ -60,6 +62,7 @@ def as_flags(text: str, *, for_command: bool = True) -> str:
         return f"no --{name}" if match["value"] in ("False", "None") else f"--{name}{' ' * (match['value'] == '')}"
 
     def reword(line: str) -> str:
+        line = _SETTING.sub(r"\1:\2:\3", _ALSO.sub(r"--also \1=\2", line)).replace("out of also=", "out of --also")
         line = _ARGUMENT.sub(flag, _ARGUMENT_AND_FLAG.sub(lambda both: " or ".join(filter(None, both.groups())), line))
         return _TRIAL_FIELD.sub(r"{\1}", line) if for_command else line
 

@@ -56,12 +56,14 @@ def print_result(
 
     settings, several = result.settings, len(result.settings.recipes) > 1
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for name in ["trial", *["schedule"] * several, settings.step_name, "peak", result.metric or "score", "seconds"]:
-        table.add_column(Text(name), justify="right")
-    for trial in sorted(result.trials, key=lambda trial: (trial.steps, trial.recipe, trial.peak)):
+    asked = [*["schedule"] * several, settings.step_name, "peak", *result.values]
+    for name in ["trial", *asked, result.metric or "score", "seconds"]:
+        table.add_column(Text(name), justify="right", overflow="fold")
+    for trial in sorted(result.trials, key=lambda trial: (trial.explores, trial.steps, trial.recipe, trial.peak)):
         recipe = f"{trial.recipe + 1} {type(settings.recipes[trial.recipe]).__name__}"
-        score = "diverged" if trial.score is None else f"{trial.score:.6g}"
-        cells = [*[recipe] * several, f"{trial.steps:,}", f"{trial.peak:g}", score, f"{trial.seconds:.1f}"]
+        score = "failed" if trial.failure else "diverged" if trial.score is None else f"{trial.score:.6g}"
+        numbers = (f"{number:g}" for number in (trial.peak, *trial.values.values()))
+        cells = [*[recipe] * several, f"{trial.steps:,}", *numbers, score, f"{trial.seconds:.1f}"]
         table.add_row(str(trial.number), *cells)
     Console().print(table)
     typer.echo()

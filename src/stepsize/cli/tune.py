@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from stepsize.cli import common, running
 from stepsize.cli.report import print_result
 
 if TYPE_CHECKING:
-    from stepsize.search import Command, TuneResult
+    from stepsize.search import Command, Setting, TuneResult
     from stepsize.search.commands.target import Target
 
 _WEEK = 7 * 24 * 3600
@@ -28,7 +28,13 @@ def tune(
         int | None, typer.Option(metavar="N", min=1, help="The full run in epochs, if trials must be whole epochs.")
     ] = None,
     steps_per_epoch: common.StepsPerEpoch = None,
-    budget: Annotated[float, typer.Option(metavar="RUNS", help="The most to spend, in full runs.")] = 1.5,
+    budget: Annotated[
+        float | None, typer.Option(metavar="RUNS", help="The most to spend, in full runs: 1.5, or more with --also.")
+    ] = None,
+    also: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE[:LOW:HIGH]", help="Another setting to tune, with today's value. Repeat it."),
+    ] = None,
     seed: running.Seed = 0,
     schedule: Annotated[
         list[str] | None, typer.Option(metavar="SCHEDULE", help="A recipe to keep. Repeat it to compare.")
@@ -78,12 +84,14 @@ def tune(
     """Find the best peak rate for a training function, or for any command.
 
     A command's arguments may hold {peak}, {floor}, {steps}, {epochs}, {warmup}, {seed}, {schedule} and {dir}, or
-    multiples such as {peak/10}. Run the same line again to go on after a crash.
+    multiples such as {peak/10}, and each name given to --also. Run the same line again to go on
+    after a crash.
 
     \b
     Examples:
       stepsize tune train.py:train --steps 10000
       stepsize tune --steps 10000 --metric val_loss -- python train.py --lr {peak} --max-steps {steps} --out {dir}
+      stepsize tune train.py:train --steps 10000 --also weight_decay=0.01 --also dropout=0.1:0:0.5
       stepsize tune --epochs 30 --metric val_loss -- python train.py --lr {peak} --epochs {epochs} --out {dir}
     """  # noqa: D301
     from stepsize.schedules.files import SYNTAXES
@@ -103,7 +111,8 @@ def tune(
         epoch = steps_per_epoch or (1 if epochs else None)
         recipes = [common.read_schedule(text).over(total, steps_per_epoch=epoch) for text in schedule or ()]
         options: dict[str, Any] = {"pattern": pattern, "writes_nothing": writes_nothing, "unwatched": unwatched or ()}
-        command = ss.Command(target, metric, result_file, trial_timeout, **options) if target[1:] else None
+        others = _read_also(also or ())
+        command = ss.Command(target, metric, result_file, trial_timeout, also=others, **options) if target[1:] else None
     if command:
         _check_command(command, bool(epochs), steps_per_epoch, len(recipes), (workers or 1) > 1 or ray is not None)
     elif result_file or pattern or trial_timeout != _WEEK:
@@ -112,7 +121,7 @@ def tune(
     whole_epochs = bool(epochs or (command and "epochs" in command.placeholders))
     settings: dict[str, Any] = {"schedule": recipes or None, "maximize": maximize, "metric": metric, "start": start}
     further = {"steps_per_epoch": steps_per_epoch, "whole_epochs": whole_epochs or None, "max_peak": max_peak}
-    settings |= {name: value for name, value in further.items() if value is not None}
+    settings |= {name: value for name, value in (further | {"also": others or None}).items() if value is not None}
 
     def reword(text: str) -> str:
         text = common.as_flags(text, for_command=command is not None)
@@ -140,13 +149,33 @@ def tune(
     # A command that takes only the peak follows a schedule of its own, which a schedule file would misstate.
     if journal and not output and (not command or "schedule" in command.placeholders):
         output = Path(f"{journal}.schedule.json")
-    _finish(result, command, steps_per_epoch, output if result.schedule else None, report, plot, as_json)
+    _finish(result, command, output if result.schedule else None, report, plot, as_json)
     if result.cancelled:
         raise typer.Exit(common.Exit.INTERRUPTED)
     if journal:
         typer.echo(f"To refine this search, add --journal {shlex.quote(str(journal))} and a larger --budget.", err=True)
     if not result.conclusive:
         raise typer.Exit(common.Exit.NO_ANSWER)
+
+
+def _read_also(texts: Sequence[str]) -> "dict[str, Setting | None]":
+    def number(text: str) -> float | None:
+        text = text.strip()
+        if text.endswith("%"):
+            return float(text[:-1]) / 100
+        return None if not text else int(text) if text.lstrip("+-").isdecimal() else float(text)
+
+    settings: dict[str, Setting | None] = {}
+    for text in texts:
+        name, _, numbers = text.partition("=")
+        if (name := name.strip().replace("-", "_")) in settings:
+            raise ValueError(f"--also names {name} twice.")
+        try:
+            value, low, high = map(number, numbers.split(":") if ":" in numbers else [numbers, "", ""])
+        except ValueError:
+            raise ValueError(f"--also {text}: write one NAME=VALUE, or NAME=VALUE:LOW:HIGH, in numbers.") from None
+        settings[name] = None if value is None else ss.Setting(value, low, high)
+    return settings
 
 
 def _check_command(
@@ -163,7 +192,7 @@ def _check_command(
         common.fail("The command takes {epochs}: give the full run's with --epochs N, in place of --steps.")
     if "steps" in used and counts_epochs and not steps_per_epoch:
         common.fail("The command takes {steps}, and --epochs alone does not tell them: add --steps-per-epoch N.")
-    if parallel and command.result_file and not {"dir", "peak"} & names_in([command.result_file]):
+    if parallel and command.result_file and not {"dir", "peak"} & names_in([command.result_file], command.also):
         common.fail(shared_result(command.result_file))
 
 
@@ -205,14 +234,10 @@ def _resume_or_start(search: Callable[..., "TuneResult"], stem: str) -> "tuple[T
 
 
 def _finish(
-    result: "TuneResult", command: "Command | None", steps_per_epoch: int | None, output: Path | None,
-    report: Path | None, plot: Path | None, as_json: bool,
+    result: "TuneResult", command: "Command | None", output: Path | None, report: Path | None, plot: Path | None,
+    as_json: bool,
 ) -> None:  # fmt: skip
-    full_run = None
-    if command and result.schedule:
-        trial = ss.Trial(result.schedule, result.settings.seed)
-        trial.steps_per_epoch = steps_per_epoch
-        full_run = command.line(trial)
+    full_run = command.line(result.trial()) if command and result.schedule else None
     print_result(result, as_json, full_run, output, for_command=command is not None)
     with common.input_errors():
         running.save_all(result, output, plot)

@@ -9,7 +9,7 @@ import jinja2
 from markupsafe import Markup
 from matplotlib.axes import Axes
 
-from stepsize.report.tuning import by_length, draw_curves, draw_range_test, draw_valleys
+from stepsize.report.tuning import by_length, draw_curves, draw_effect, draw_range_test, draw_valleys
 from stepsize.schedules import parse, picture
 
 _TEMPLATES = jinja2.Environment(
@@ -38,6 +38,7 @@ def save_tuning(result: Mapping[str, Any], path: Path) -> None:
         schedule = result["schedule"] and parse(result["schedule"])
         return {
             "result": result,
+            "effects": [_figure(partial(draw_effect, result, name), (4.4, 3.2)) for name in result["effects"]],
             "curves": [_figure(partial(draw_curves, trials), (4.4, 3.2)) for trials in reported],
             "schedule": schedule and _figure(partial(picture.draw, [schedule]), (8, 2.6)),
         }

@@ -15,10 +15,10 @@ ACCENT = "#c2410c"
 
 
 def by_length(result: Mapping[str, Any]) -> dict[int, list[dict[str, Any]]]:
-    """Group the winning recipe's trials that trained by length, each group in order of peak."""
+    """Group the winning recipe's trials that trained at today's settings by length, each in order of peak."""
     groups: dict[int, list[dict[str, Any]]] = {}
     for trial in sorted(result["trials"], key=lambda trial: (trial["steps"], trial["peak"])):
-        if trial["recipe"] == result["recipe"] and trial["peak"] > HARMLESS_PEAK:
+        if trial["recipe"] == result["recipe"] and trial["peak"] > HARMLESS_PEAK and not trial["explores"]:
             groups.setdefault(trial["steps"], []).append(trial)
     return groups
 
@@ -48,7 +48,7 @@ def draw_valleys(result: Mapping[str, Any], ax: Axes | None = None) -> Axes:
         )
         if scores:  # Scores up to the best are of runs that trained; those after it may be astronomical.
             shown += scores[: int(np.argmin(sign * np.array(scores))) + 1]
-    untrained = [trial for trial in result["trials"] if trial["peak"] <= HARMLESS_PEAK and not trial["diverged"]]
+    untrained = [trial for trial in result["trials"] if trial["peak"] <= HARMLESS_PEAK and trial["score"] is not None]
     if untrained:
         shown.append(untrained[0]["score"])
         ax.axhline(shown[-1], color="grey", ls=":", label="untrained")
@@ -67,6 +67,28 @@ def draw_valleys(result: Mapping[str, Any], ax: Axes | None = None) -> Axes:
         ax.set_xscale("log")
         ax.legend(fontsize="small")
     return ax
+
+
+def draw_effect(result: Mapping[str, Any], name: str, ax: Axes) -> None:
+    """Draw what each value of a setting should gain in the full run, with the doubt and the values tried."""
+    effect = result["effects"][name]
+    values, low, middle, high = np.transpose(effect["curve"])
+    ax.fill_between(values, low, high, color=ACCENT, alpha=0.15, lw=0, label="9 times in 10")
+    ax.plot(values, middle, color=ACCENT)
+    ax.axhline(0, color="grey", lw=0.8)
+    ax.plot(effect["today"], 0, "o", color="#1e3a5f", label=f"today: {effect['today']:g}")
+    if effect["value"] != effect["today"]:
+        ax.plot(effect["value"], effect["gain"], "*", color=ACCENT, ms=12, label=f"use {effect['value']:g}")
+    tried = [trial["values"][name] for trial in result["trials"] if trial["explores"]]
+    ax.plot(tried, [0.03] * len(tried), "|", color="#1e3a5f", transform=ax.get_xaxis_transform(), label="tried")
+    if effect["scale"] == "complement":
+        ax.set_xscale("function", functions=(lambda x: -np.log(np.maximum(1 - x, 1e-12)), lambda x: 1 - np.exp(-x)))
+        ticks = {1 - float(f"{distance:.1g}") for distance in np.geomspace(1 - values.min(), 1 - values.max(), 5)}
+        ax.set_xticks(sorted(ticks), [f"{tick:.10g}" for tick in sorted(ticks)])
+    elif effect["scale"] == "ratio" and values.max() > 10 * (least := values[values > 0].min(initial=np.inf)):
+        ax.set_xscale("log") if values.min() else ax.set_xscale("symlog", linthresh=least)
+    tidy(ax, name, "gain in the full run")
+    ax.legend(fontsize="x-small")
 
 
 def draw_curves(trials: Sequence[Mapping[str, Any]], ax: Axes) -> None:

@@ -1,5 +1,6 @@
 """Searches for a learning rate. They know nothing of any framework."""
 
+from stepsize.search.also.setting import Setting
 from stepsize.search.commands.command import Command
 from stepsize.search.executors.cluster import RayExecutor
 from stepsize.search.journal.file import JournalError
@@ -15,6 +16,7 @@ __all__ = [
     "RangeTestResult",
     "RayExecutor",
     "Search",
+    "Setting",
     "TuneResult",
     "range_test",
     "tune",

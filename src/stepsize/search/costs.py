@@ -50,7 +50,7 @@ def measure(trials: Sequence[TrialRecord], steps: int) -> Costs:
     """
     fastest: dict[int, float] = {}
     for trial in trials:
-        if trial.seconds and not trial.diverged:
+        if trial.seconds and trial.score is not None and not trial.explores:  # Other settings change the pace.
             fastest[trial.updates] = min(trial.seconds, fastest.get(trial.updates, trial.seconds))
     if not fastest:
         return Costs()

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
+from stepsize.search import evidence
 from stepsize.search.journal.file import JournalMismatchError
 from stepsize.search.journal.recheck import agrees, most_telling
 from stepsize.search.progress import SearchProgress
@@ -22,10 +23,14 @@ from stepsize.trials.running import (
     HARMLESS_PEAK,
     Train,
     TrialFailedError,
+    is_one_of_several,
     is_passing_failure,
     may_be_divergence,
     run_trial,
 )
+from stepsize.trials.trial import TrialNotObeyedError
+
+_LONGEST_FAILURE = 200  # Characters.
 
 
 @dataclass
@@ -72,6 +77,9 @@ class Driver:
                     queue.insert(0, (request, attempt + 1))
                 elif failure is None and (updates := self._cost_if_divergence(request, error, attempt)):
                     self._record(request, Outcome(None, updates))
+                elif failure is None and self._is_due_to_values(request, error):
+                    why = _summary(error).strip().splitlines()[0]
+                    self._record(request, Outcome(None, request.steps, failure=why[:_LONGEST_FAILURE]))
                 elif is_passing_failure(error):  # The trials still running are worth their place in the journal.
                     queue.clear()
                     failure = failure or _gave_up(request, error, attempt)
@@ -120,7 +128,7 @@ class Driver:
         lowest = self.search.settings.peak_at(self.search.settings.bounds[request.recipe][0], 3)
         if not may_be_divergence(error) or request.peak <= max(lowest, HARMLESS_PEAK):
             return 0
-        lengths = [trial.steps for trial in self.search.trials if not trial.diverged]
+        lengths = [trial.steps for trial in self.search.trials if trial.score is not None]
         steps = min(lengths) if request.steps in lengths else request.steps  # A length that has worked is no suspect.
         if self._start(replace(request, peak=lowest, steps=steps)).exception() is not None:
             return 0
@@ -129,8 +137,16 @@ class Driver:
         self._errors_of_divergence.add(_kind(error))
         return (attempt + 1) * request.steps + steps
 
+    def _is_due_to_values(self, request: Request, error: BaseException) -> bool:
+        """Run another control: if a short trial still goes through at today's values, the others caused the error."""
+        if not request.explores or isinstance(error, TrialNotObeyedError) or not isinstance(error, Exception):
+            return False
+        gentlest = evidence.gentlest(self.search.trials)
+        control = replace(request, peak=gentlest.peak, steps=gentlest.steps, values=gentlest.values)
+        return not is_one_of_several() and self._start(control).exception() is None
+
     def _recheck(self) -> None:
-        if (stored := most_telling(self.search.trials)) is None:
+        if (stored := most_telling([trial for trial in self.search.trials if not trial.explores])) is None:
             return
         request, tolerance = stored
         self.bar.note(f"Running trial {request.number} again, to check that the job is still the same")

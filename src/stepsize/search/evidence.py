@@ -7,11 +7,13 @@ from functools import lru_cache
 
 import numpy as np
 
-from stepsize.search.model.observations import Job, Observations
+from stepsize.search.model.observations import Floats, Job, Observations
 from stepsize.search.model.posterior import TrialPosterior
 from stepsize.search.model.prior import priors
+from stepsize.search.model.surface.process import Ground, Surface
 from stepsize.search.settings import Settings
 from stepsize.trials.record import TrialRecord
+from stepsize.trials.running import HARMLESS_PEAK
 
 CLEAR_FALL = 0.2
 """A share of the training loss that is more than the luck of a few batches."""
@@ -25,8 +27,9 @@ _STEADY_STEPS = 30  # The training loss of a shorter trial is mostly luck.
 
 
 def by_recipe(settings: Settings, trials: Sequence[TrialRecord]) -> list[tuple[TrialRecord, ...]]:
-    """Return the trials of each recipe."""
-    return [tuple(trial for trial in trials if trial.recipe == recipe) for recipe in range(len(settings.recipes))]
+    """Return the trials of each recipe at the user's own settings, from which its valley is inferred."""
+    own = [trial for trial in trials if not trial.explores]
+    return [tuple(trial for trial in own if trial.recipe == recipe) for recipe in range(len(settings.recipes))]
 
 
 def guess(settings: Settings, trials: Sequence[TrialRecord]) -> float | None:
@@ -38,7 +41,7 @@ def guess(settings: Settings, trials: Sequence[TrialRecord]) -> float | None:
 
 def gentlest(trials: Sequence[TrialRecord]) -> TrialRecord:
     """Return the trial that trained least, of those that have a score."""
-    return min((trial for trial in trials if not trial.diverged), key=lambda trial: trial.peak * trial.steps)
+    return min((trial for trial in trials if trial.score is not None), key=lambda trial: trial.peak * trial.steps)
 
 
 def loss_fall(trials: Sequence[TrialRecord], trial: TrialRecord) -> float:
@@ -65,11 +68,7 @@ def _untrained_loss(trials: Sequence[TrialRecord]) -> float:
 @lru_cache(maxsize=16)
 def posterior(settings: Settings, trials: tuple[TrialRecord, ...], maximize: bool, draws: int) -> TrialPosterior:
     """Return what the trials of one recipe show, given which way is better. At least one must have a score."""
-    scores = (
-        np.array([_earned(trials, trial) if maximize else trial.score for trial in trials], float) * (-1) ** maximize
-    )
-    if (top := gentlest(trials).score or 0.0) > _VANISHING * np.nanmin(scores) > 0:
-        scores += top / 4 * np.log(scores / top)  # Where a loss heads for zero, each halving counts.
+    scores = _scores(trials, trials, maximize)
     lengths = np.log2([trial.steps / settings.steps for trial in trials])
     observations = Observations(np.log2([trial.peak for trial in trials]), lengths, scores)
     per_epoch = settings.steps_per_epoch or next(filter(None, (trial.steps_per_epoch for trial in trials)), None)
@@ -86,6 +85,45 @@ def posterior(settings: Settings, trials: tuple[TrialRecord, ...], maximize: boo
     if (untrained := gentlest(trials)).peak * untrained.steps < _UNTRAINED_DOSE:
         job = _with_progress(job, trials, best)
     return TrialPosterior(job, observations, draws)
+
+
+def surface(settings: Settings, trials: Sequence[TrialRecord], recipe: int, maximize: bool, draws: int) -> Surface:
+    """Return what the trials show of the other settings, under one recipe."""
+    own = by_recipe(settings, trials)[recipe]
+    ground = _ground(settings, own, maximize, draws)
+    varied = [trial for trial in trials if trial.explores and trial.recipe == recipe]
+    shortest = min(trial.steps for trial in [*varied, max(own, key=lambda trial: trial.steps)])
+    used = [trial for trial in (*own, *varied) if trial.steps >= shortest and trial.peak > HARMLESS_PEAK]
+    used = [trial for trial in used if not trial.failure]
+    points = [[math.log2(t.peak), *(each.position(t.values[each.name]) for each in settings.also)] for t in used]
+    axes = [each.axis_short_of([t.values[each.name] for t in varied if t.failure]) for each in settings.also]
+    lengths = np.log2([trial.steps / settings.steps for trial in used])
+    return Surface(axes, ground, lengths, np.array(points), _scores(own, used, maximize))
+
+
+@lru_cache(maxsize=16)
+def _ground(settings: Settings, trials: tuple[TrialRecord, ...], maximize: bool, draws: int) -> Ground:
+    return posterior(settings, trials, maximize, draws).ground(settings.bounds[trials[0].recipe])
+
+
+def stretch(trials: Sequence[TrialRecord], maximize: bool) -> float:
+    """Return how many times larger the model reads a difference near the best score than it is."""
+    return 1 + top / 4 / min(t.score for t in trials if t.score) if (top := _vanishing_from(trials, maximize)) else 1
+
+
+def _scores(own: Sequence[TrialRecord], trials: Sequence[TrialRecord], maximize: bool) -> Floats:
+    """Return some trials' scores as the model reads them, given those at the user's own settings."""
+    scores = np.array([_earned(own, trial) if maximize else trial.score for trial in trials], float)
+    scores *= (-1) ** maximize
+    if top := _vanishing_from(own, maximize):  # Where a loss heads for zero, each halving counts.
+        scores += top / 4 * np.log(np.maximum(scores / top, 1e-300))
+    return scores
+
+
+def _vanishing_from(trials: Sequence[TrialRecord], maximize: bool) -> float:
+    """Return the untrained score if it is a loss that training takes close to zero, and else 0."""
+    top, least = gentlest(trials).score or 0.0, min(trial.score for trial in trials if trial.score is not None)
+    return top if not maximize and top > _VANISHING * least > 0 else 0.0
 
 
 def _earned(trials: Sequence[TrialRecord], trial: TrialRecord) -> float | None:

@@ -72,9 +72,11 @@ class SearchProgress(Progress):
         self.running.pop(trial.number, None)
         self._outlook = outlook
         if self._logs:
-            score = "diverged" if trial.score is None else f"score {trial.score:.6g}"
+            score = f"score {trial.score:.6g}" if trial.score is not None else "diverged"
+            score = f"failed at these values ({trial.failure})" if trial.failure else score
             left = self._time_left(outlook.spent)
             peak = f"peak {trial.peak:g}" + " (to see the untrained score)" * (trial.peak < HARMLESS_PEAK)
+            peak += "".join(f", {name} {value:g}" for name, value in trial.values.items() if trial.explores)
             length = f"{trial.steps:,} {self._step_name[: -1 if trial.steps == 1 else None]}"
             self.note(f"Trial {trial.number}: {peak}, {length}, {score}; {left}")
 

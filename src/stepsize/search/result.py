@@ -3,15 +3,18 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stepsize.schedules import Schedule
 from stepsize.schedules.files import SYNTAXES, save
 from stepsize.search import costs, evidence, verdict
+from stepsize.search.also.effects import Effect, effects
 from stepsize.search.direction import direction
 from stepsize.search.model.posterior import Advice
+from stepsize.search.model.surface.decisions import choose
 from stepsize.search.progress import duration
 from stepsize.search.settings import Settings
 from stepsize.trials.record import TrialRecord
@@ -20,7 +23,7 @@ from stepsize.trials.trial import Trial
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_DRAWS = 1024
+FINAL_DRAWS = 1024
 _USUAL_TRIALS = 10
 _NOTABLE_SHARE = 0.05
 
@@ -41,6 +44,7 @@ class TuneResult:
         peak: Its peak.
         interval: Where the best peak lies, nine times in ten.
         drift: The factor by which the best peak was changing with each doubling of the length.
+        effects: For each other setting, the value to use, what it gains and how sure that is.
         reason: Why the search was inconclusive, or None.
         maximize: Whether higher scores were taken to be better.
         candidates: Each schedule that was compared, the best first.
@@ -61,6 +65,12 @@ class TuneResult:
     interrupted: bool = False
     cancelled: bool = False
     recipe: int = 0
+    effects: dict[str, Effect] = field(default_factory=dict, hash=False)
+
+    @property
+    def values(self) -> dict[str, float]:
+        """The value to use for each other setting. If the search was inconclusive, they are today's."""
+        return self.settings.today | {name: effect.value for name, effect in self.effects.items()}
 
     @property
     def conclusive(self) -> bool:
@@ -95,16 +105,18 @@ class TuneResult:
 
     def trial(self) -> Trial:
         """Return the full run, as a trial for the training function."""
-        trial = Trial(self._recommended(), self.settings.seed)
-        trial.steps_per_epoch = self.settings.steps_per_epoch
-        return trial
+        return self.settings.trial(self.recipe, self._recommended().peak or 0, self.values)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result as plain data."""
         fields = ("conclusive", "reason", "peak", "interval", "drift", "cost", "updates", "seconds", "interrupted")
         return {
             "schedule": self.schedule and str(self.schedule),
-            **{name: getattr(self, name) for name in (*fields, "code", "metric", "maximize", "recipe")},
+            **{name: getattr(self, name) for name in (*fields, "code", "metric", "maximize", "recipe", "values")},
+            "effects": {
+                name: effect._asdict() | {"summary": self._summary(effect), "scale": each.scale}
+                for (name, effect), each in zip(self.effects.items(), self.settings.also, strict=False)
+            },
             **{name: getattr(self.settings, name) for name in ("steps", "step_name", "seed")},
             "recipes": [str(recipe) for recipe in self.settings.recipes],
             "candidates": [{"schedule": str(schedule), "score": score} for schedule, score in self.candidates],
@@ -140,6 +152,9 @@ class TuneResult:
         is_short = len(self.trials) < _USUAL_TRIALS - 2 and not self.interrupted
         return f" Starting and scoring take about {share:.0%} of a run, in each trial.{advice * is_short}"
 
+    def _summary(self, effect: Effect) -> str:
+        return effect.summary(self.candidates[0].score)
+
     def _recommended(self) -> Schedule:
         if self.schedule is None:
             raise ValueError(f"There is no schedule, because {self.reason}")
@@ -157,22 +172,43 @@ class TuneResult:
         sure = f"the best lies between {low:g} and {high:g}, nine times in ten"
         if high == self.settings.max_peak:
             sure = f"max_peak={high:g} may be holding it down"
-        return f"Use peak {self.peak:g} for the {aim}; {sure}.\n{spent}\n{self.code}"
+        lines = [f"  {name}: {self._summary(effect)}" for name, effect in self.effects.items()]
+        if (steps := self._recommended().total) != self.settings.steps:
+            lines.append(f"At that batch size, the same samples take {steps:,} updates.")
+        return "\n".join([f"Use peak {self.peak:g} for the {aim}; {sure}.", *lines, spent, self.code or ""])
 
 
 def conclude(settings: Settings, trials: Sequence[TrialRecord], *, interrupted: bool = False) -> TuneResult:
     """Turn finished trials into a result."""
     trials = tuple(sorted(trials, key=lambda trial: trial.number))
+    own = tuple(trial for trial in trials if not trial.explores)
+    result = replace(conclude_peak(settings, own), trials=trials, interrupted=interrupted)
+    if not (settings.also and (interval := result.interval)):
+        return result
+    recipe, maximize = result.recipe, result.maximize
+    surface = evidence.surface(settings, trials, recipe, maximize, FINAL_DRAWS)
+    choice = choose(surface, bounds := settings.bounds[recipe])
+    unit = surface.unit / evidence.stretch(evidence.by_recipe(settings, own)[recipe], maximize)
+    result = replace(result, effects=effects(settings.also, surface, choice, unit))
+    peak, shift = settings.peak_at(choice.point[0]), choice.point[0] - surface.ground.octaves[-1]
+    low, high = (settings.peak_at(min(max(math.log2(end) + shift, bounds[0]), bounds[1])) for end in interval)
+    schedule = settings.trial(recipe, peak, result.values).schedule
+    return replace(result, peak=peak, schedule=schedule, interval=(min(low, peak), max(high, peak)))
+
+
+@lru_cache(maxsize=4)
+def conclude_peak(settings: Settings, trials: tuple[TrialRecord, ...]) -> TuneResult:
+    """Turn trials at the user's own settings into a result."""
     own = evidence.by_recipe(settings, trials)
     reasons = [verdict.lack_of_scores(settings, some) for some in own]
-    result = TuneResult(settings, trials, reason=reasons[0], maximize=bool(settings.maximize), interrupted=interrupted)
+    result = TuneResult(settings, trials, reason=reasons[0], maximize=bool(settings.maximize))
     if not (scored := [recipe for recipe, reason in enumerate(reasons) if not reason]):
         return result
 
     maximize, which_way, is_settled = direction(settings, own[scored[0]], final=True)
     advice: dict[int, Advice] = {}
     for recipe in scored:
-        posterior = evidence.posterior(settings, own[recipe], maximize, _DRAWS)
+        posterior = evidence.posterior(settings, own[recipe], maximize, FINAL_DRAWS)
         advice[recipe] = posterior.advice(*settings.bounds[recipe])
         doubt = verdict.doubt(posterior, advice[recipe])
         # Noise has no direction either, and is the more useful thing to say.
@@ -186,7 +222,7 @@ def conclude(settings: Settings, trials: Sequence[TrialRecord], *, interrupted: 
         Candidate(settings.recipes[recipe].with_peak(settings.peak_at(advice[recipe].octave)), scores[recipe])
         for recipe in ranking
     )
-    octave, (low, high), drift, _ = advice[ranking[0]]
+    octave, (low, high), drift = advice[ranking[0]]
     return replace(
         result,
         schedule=candidates[0].schedule,

@@ -6,22 +6,25 @@ import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from stepsize.schedules import Schedule, arguments
 from stepsize.schedules.lengths import UnresolvedError
 from stepsize.search import costs, evidence, verdict
+from stepsize.search.also.setting import Also, read_also
 from stepsize.search.direction import direction
 from stepsize.search.journal import identity
 from stepsize.search.journal.file import Contents, Journal, JournalError
 from stepsize.search.model.planner import Planner, Step
-from stepsize.search.result import TuneResult, conclude
+from stepsize.search.model.surface import planner as exploring
+from stepsize.search.result import FINAL_DRAWS, TuneResult, conclude, conclude_peak
 from stepsize.search.settings import Settings, read_recipes
 from stepsize.trials.record import Outcome, Request, TrialRecord, outcome_of
 from stepsize.trials.trial import LOG, Trial
 
+_BUDGET, _BUDGET_A_SETTING = 1.5, 1.0
 _FEWEST = {"updates": (20, 60), "epochs": (5, 10)}  # In the full run, and to spend on each recipe.
 _SHORTEST = 4  # Updates.
 _DRAWS = 384
@@ -69,10 +72,11 @@ class Search:
     def __init__(
         self,
         steps: int,
-        budget: float = 1.5,
+        budget: float | None = None,
         seed: int = 0,
         *,
         schedule: Schedule | str | Sequence[Schedule | str] | None = None,
+        also: Also | None = None,
         maximize: bool | None = None,
         metric: str | None = None,
         start: float | None = None,
@@ -84,15 +88,17 @@ class Search:
         job: Callable[..., Any] | None = None,
         same_job: bool = False,
     ) -> None:
-        steps, budget = arguments.count("steps", steps), arguments.positive("budget", budget)
+        steps = arguments.count("steps", steps)
         if steps_per_epoch is not None:
             steps_per_epoch = arguments.count("steps_per_epoch", steps_per_epoch)
         recipes = tuple(_over(recipe, steps, steps_per_epoch) for recipe in read_recipes(schedule))
         self.settings = Settings(
             steps, recipes, int(seed), maximize if maximize is None else bool(maximize), metric, start and float(start),
-            steps_per_epoch, bool(whole_epochs), max_peak and float(max_peak),
+            steps_per_epoch, bool(whole_epochs), max_peak and float(max_peak), read_also(also, recipes),
         )  # fmt: skip
-        self._budget, self._width = budget, arguments.count("workers", workers)
+        usual = _BUDGET + _BUDGET_A_SETTING * len(self.settings.also)
+        self._budget = usual if budget is None else arguments.positive("budget", budget)
+        self._width = arguments.count("workers", workers)
         self._check_budget()
         self._job, self._journal = job, None
         self._scratch: Path | None = None
@@ -131,10 +137,13 @@ class Search:
     def plan(self) -> Plan:
         """Return the trials that a fresh search expects to run, and their cost."""
         recipes, settings = len(self.settings.recipes), self.settings
-        rows = self._planner(0, costs.Costs()).outline(
-            self._budget * settings.steps / recipes, evidence.guess(settings, ())
-        )
-        return Plan(settings.steps, tuple((count * recipes, steps) for count, steps in rows), settings.step_name)
+        planner, total = self._planner(0, costs.Costs()), self._budget * settings.steps
+        own = exploring.for_the_peak(total, settings.steps) if settings.also else total
+        rows = [(n * recipes, steps) for n, steps in planner.outline(own / recipes, evidence.guess(settings, ()))]
+        if settings.also:
+            left = total - sum(count * steps for count, steps in rows)
+            rows += [(n, steps) for steps, n in exploring.rungs(planner, len(settings.also), rows[-1][1], left) if n]
+        return Plan(settings.steps, tuple(rows), settings.step_name)
 
     def outlook(self) -> costs.Outlook:
         """Return how much of the budget is spent, and how long the rest should take."""
@@ -181,10 +190,8 @@ class Search:
 
     def trial_for(self, request: Request) -> Trial:
         """Return the trial that a request describes."""
-        schedule = self.settings.recipes[request.recipe].with_peak(request.peak).shrink(request.steps)
-        trial = Trial(schedule, self.settings.seed, self._folder(request.number), number=request.number, scratch=True)
-        trial.steps_per_epoch = self.settings.steps_per_epoch
-        return trial
+        number, recipe, peak, steps = request.number, request.recipe, request.peak, request.steps
+        return self.settings.trial(recipe, peak, request.values, steps, number=number, dir=self._folder(number))
 
     def tell(self, trial: Trial | int, score: Any, seconds: float = 0.0) -> None:
         """Record the score of a trial, given itself or its number, and the time that it took if that is to count.
@@ -195,7 +202,7 @@ class Search:
         if not isinstance(score, Outcome):
             run = trial if isinstance(trial, Trial) else self.trial_for(request)
             score = outcome_of(run, score, self.settings.metric, seconds)
-        record = TrialRecord(**vars(request), **vars(score))
+        record = _in_todays_updates(TrialRecord(**vars(request), **vars(score)), self.settings)
         if self._identity and self._job and (changed := identity.changes(self._identity, identity.of_job(self._job))):
             raise JournalError(
                 f"{changed[0]} was edited while the search ran, so trial {record.number} is not recorded. Undo the "
@@ -260,8 +267,30 @@ class Search:
 
     def _next_round(self, left: float) -> list[Request]:
         settings, trials = self.settings, self.trials
+        measured, varied = costs.measure(trials, settings.steps), [trial for trial in trials if trial.explores]
+        kept, wanted = 0.0, []
+        if settings.also:
+            total = costs.spent(trials, measured.planned) + left
+            kept = total - exploring.for_the_peak(total, settings.steps + measured.planned)
+        if not varied:
+            wanted = self._round_for_the_peak(measured, round(left - kept, 6))
+        if settings.also and not wanted:
+            wanted = self._round_for_the_settings(measured, costs.spent(varied, measured.planned), left)
+        first = max([*self._state.trials, *(request.number for request in self._state.requests)], default=-1) + 1
+        return [self._request(number, recipe, step) for number, (recipe, step) in enumerate(wanted, first)]
+
+    def _round_for_the_settings(self, measured: costs.Costs, spent: float, left: float) -> list[tuple[int, Step]]:
+        """Only the best recipe's settings are tuned, and none if the peak's search was inconclusive."""
+        found = conclude_peak(self.settings, tuple(trial for trial in self.trials if not trial.explores))
+        if not found.conclusive:
+            return []
+        surface = evidence.surface(self.settings, self.trials, found.recipe, found.maximize, FINAL_DRAWS)
+        planner, longest = self._planner(found.recipe, measured), max(trial.steps for trial in found.trials)
+        return [(found.recipe, step) for step in exploring.next_round(planner, surface, longest, spent, left)]
+
+    def _round_for_the_peak(self, measured: costs.Costs, left: float) -> list[tuple[int, Step]]:
+        settings, trials = self.settings, self.trials
         own = evidence.by_recipe(settings, trials)
-        measured = costs.measure(trials, settings.steps)
         if own[1:]:  # Plan as if none had stopped early, so that the recipes' lengths stay alike.
             left -= sum(trial.steps - trial.updates for trial in trials)
         maximize, doubt, is_settled = direction(settings, own[0])
@@ -277,12 +306,13 @@ class Search:
                 rounds[0] = [step for step in both if step.steps == steps]
         # Recipes move to a longer length together: those that are ready wait for the others.
         shortest = min((steps[0].steps for steps in rounds if steps), default=0)
-        wanted = [(i, step) for i, steps in enumerate(rounds) for step in steps if steps[0].steps == shortest]
-        first = max([*self._state.trials, *(request.number for request in self._state.requests)], default=-1) + 1
-        return [
-            Request(number, recipe, settings.peak_at(step.octave, 3), step.steps)
-            for number, (recipe, step) in enumerate(wanted, first)
-        ]
+        return [(i, step) for i, steps in enumerate(rounds) for step in steps if steps[0].steps == shortest]
+
+    def _request(self, number: int, recipe: int, step: Step) -> Request:
+        settings, moved = self.settings, zip(self.settings.also, step.positions, strict=False)
+        values = settings.today | {each.name: each.value_at(position) for each, position in moved}
+        peak = settings.peak_at(step.octave, 3)
+        return Request(number, recipe, peak, step.steps, values=values, explores=bool(step.positions))
 
     def _round_of(self, planner: Planner, trials: tuple[TrialRecord, ...], maximize: bool, left: float) -> list[Step]:
         if trials and (
@@ -300,6 +330,14 @@ class Search:
         if not (self._journal or self._scratch):
             self._scratch = Path(tempfile.mkdtemp(prefix="stepsize-"))
         return (self._journal.trial_folders if self._journal else self._scratch or Path()) / f"{number:03}"
+
+
+def _in_todays_updates(record: TrialRecord, settings: Settings) -> TrialRecord:
+    """Count a trial with another batch size by its samples."""
+    if (ratio := settings.batch_ratio(record.values)) == 1:
+        return record
+    updates = record.steps if record.score is not None else min(math.ceil(record.updates * ratio), record.steps)
+    return replace(record, updates=updates, steps_per_epoch=None)
 
 
 def _over(recipe: Schedule, steps: int, steps_per_epoch: int | None) -> Schedule:

@@ -1,19 +1,23 @@
 """What defines a search, whatever its budget."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from stepsize.schedules import Schedule, arguments, linear, parse
 from stepsize.schedules.data import from_data, to_data
+from stepsize.search.also.runs import stretched, warmed_up
+from stepsize.search.also.setting import Dimension
 from stepsize.search.model.posterior import HIGHEST, LOWEST
+from stepsize.trials.trial import Trial
 
 DEFAULT_RECIPE = linear(warmup="20%")
 """Of the schedules measured on the benchmark's jobs, the best on average and the most forgiving."""
-BINDING = ("steps", "recipes", "seed", "metric", "whole_epochs")
+BINDING = ("steps", "recipes", "seed", "metric", "whole_epochs", "also")
 """The settings that decide what a trial scores. The others may change while a search goes on."""
 
 
@@ -39,6 +43,7 @@ class Settings:
     steps_per_epoch: int | None = None
     whole_epochs: bool = False
     max_peak: float | None = None
+    also: tuple[Dimension, ...] = ()
 
     def __post_init__(self) -> None:
         if self.start is not None and not 2**LOWEST <= self.start <= 2**HIGHEST:
@@ -76,14 +81,49 @@ class Settings:
         """Return the peak at an octave, as a person would write it."""
         return min(rounded(octave, digits), self.max_peak or math.inf)
 
+    @property
+    def today(self) -> dict[str, float]:
+        """The user's own value of each other setting."""
+        return {each.name: each.today for each in self.also}
+
+    def batch_ratio(self, values: Mapping[str, float]) -> float:
+        """Return how many of today's updates one update at these values stands for. An epoch stays an epoch."""
+        ratios = (values[each.name] / each.today for each in self.also if each.role == "batch")
+        return 1.0 if self.counts_epochs else next(ratios, 1.0)
+
+    def trial(
+        self,
+        recipe: int,
+        peak: float,
+        values: Mapping[str, float],
+        steps: int | None = None,
+        *,
+        number: int = 0,
+        dir: Path | None = None,
+    ) -> Trial:
+        """Return a search's trial of as many samples as `steps` of today's updates take or, without, the full run."""
+        schedule, ratio = self.recipes[recipe].with_peak(peak), self.batch_ratio(values)
+        if "warmup" in values:
+            schedule = warmed_up(schedule, values["warmup"])
+        per_epoch = self.steps_per_epoch and math.ceil(self.steps_per_epoch / ratio)
+        length = max(round((steps or self.steps) / ratio), 1)
+        if self.whole_epochs and per_epoch:
+            length = (steps or self.steps) // self.unit * per_epoch
+        schedule = schedule.shrink(length) if steps else stretched(schedule, length, per_epoch)
+        trial = Trial(schedule, self.seed, dir, number=number, scratch=bool(steps), values=values)
+        trial.steps_per_epoch, trial._today = per_epoch, self.today
+        return trial
+
     def to_data(self) -> dict[str, Any]:
         """Return the settings as a journal holds them."""
-        return {name: to_data(getattr(self, name)) for name in self.__dataclass_fields__}
+        data = {name: to_data(getattr(self, name)) for name in self.__dataclass_fields__}
+        return data | {"also": [asdict(each) for each in self.also]}
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Settings":
         """Read the settings from a journal."""
-        return cls(**{**data, "recipes": tuple(map(from_data, data["recipes"]))})
+        also = tuple(Dimension(**each) for each in data.get("also", ()))
+        return cls(**{**data, "recipes": tuple(map(from_data, data["recipes"])), "also": also})
 
 
 def rounded(octave: float, digits: int = 2) -> float:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Literal, TypedDict, Unpack, overload
 
 from stepsize.schedules import Schedule, arguments
+from stepsize.search.also.setting import Also
 from stepsize.search.driver import Driver
 from stepsize.search.executors.local import LocalWorkers, ThisProcess
 from stepsize.search.progress import SearchProgress
@@ -25,6 +26,7 @@ class TuneOptions(TypedDict, total=False):
     """The keyword arguments of `tune` that its wrappers pass on."""
 
     schedule: Schedule | str | Sequence[Schedule | str] | None
+    also: Also | None
     maximize: bool | None
     metric: str | None
     start: float | None
@@ -41,21 +43,22 @@ class TuneOptions(TypedDict, total=False):
 
 @overload
 def tune(
-    train: Train, steps: int, budget: float = ..., seed: int = ..., *, dry_run: Literal[False] = ...,
+    train: Train, steps: int, budget: float | None = ..., seed: int = ..., *, dry_run: Literal[False] = ...,
     whole_epochs: bool = ..., **options: Unpack[TuneOptions],
 ) -> TuneResult: ...  # fmt: skip
 @overload
 def tune(
-    train: Train, steps: int, budget: float = ..., seed: int = ..., *, dry_run: bool, whole_epochs: bool = ...,
+    train: Train, steps: int, budget: float | None = ..., seed: int = ..., *, dry_run: bool, whole_epochs: bool = ...,
     **options: Unpack[TuneOptions],
 ) -> TuneResult | Plan: ...  # fmt: skip
 def tune(
     train: Train,
     steps: int,
-    budget: float = 1.5,
+    budget: float | None = None,
     seed: int = 0,
     *,
     schedule: Schedule | str | Sequence[Schedule | str] | None = None,
+    also: Also | None = None,
     maximize: bool | None = None,
     metric: str | None = None,
     start: float | None = None,
@@ -78,10 +81,12 @@ def tune(
     Args:
         train: Runs the `Trial` that it is given from scratch, and returns a score or a dict of scores.
         steps: Optimizer updates in the full run.
-        budget: The most that all trials may cost together, in full runs. Starting and scoring count too.
+        budget: The most that all trials may cost together, in full runs. Starting and scoring count too. The
+            default is 1.5, and 1 more for each other setting.
         seed: The seed that every trial gets.
         schedule: A schedule to keep, whose peak is tuned, or a list of them to compare. The default is a
             linear decay to zero after a 20% warm-up.
+        also: Other settings to tune, by name, with today's values. `train` takes each from `trial.values`.
         maximize: Whether higher scores are better. Left out, the trials show it.
         metric: The key of the score, when `train` returns a dict.
         start: Your present rate, or another guess of the best peak. It saves scouting, and need not be close.
@@ -110,7 +115,7 @@ def tune(
         search = Search(
             steps, budget, seed, schedule=schedule, maximize=maximize, metric=metric, start=start, workers=workers,
             steps_per_epoch=steps_per_epoch, whole_epochs=whole_epochs, max_peak=max_peak,
-            journal=None if dry_run else journal, job=train, same_job=same_job,
+            also=also, journal=None if dry_run else journal, job=train, same_job=same_job,
         )  # fmt: skip
         stack.enter_context(search)
         if dry_run:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,13 +22,17 @@ class Request:
         number: Its place in the search, from 0.
         recipe: Which of the schedules being compared it follows.
         peak: Its peak.
-        steps: Its length.
+        steps: Its length. With another batch size than today's, it takes as many samples as this many updates do now.
+        values: Its other settings.
+        explores: Whether it serves to tune those, once the search for the peak at today's values is over.
     """
 
     number: int
     recipe: int
     peak: float
     steps: int
+    values: dict[str, int | float] = field(default_factory=dict, hash=False, kw_only=True)
+    explores: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Outcome:
         steps_per_epoch: The length of an epoch, if the job told its trial.
         present_peak: The job's own rate, likewise.
         metric: The score's name, if it came in a dict of one.
+        failure: The error that its other settings caused, such as a batch too large for the memory.
     """
 
     score: float | None
@@ -54,6 +59,7 @@ class Outcome:
     steps_per_epoch: int | None = None
     present_peak: float | None = None
     metric: str | None = None
+    failure: str | None = None
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,7 @@ class TrialRecord(Outcome, Request):
     @property
     def diverged(self) -> bool:
         """Whether the run blew up, which shows that its peak is too high."""
-        return self.score is None
+        return self.score is None and self.failure is None
 
 
 def score_of(returned: Any, metric: str | None) -> float:

@@ -10,6 +10,7 @@ from typing import Any, SupportsFloat, TypeAlias
 
 from stepsize.schedules import Schedule, parse
 from stepsize.trials import breakdown
+from stepsize.trials.values import Values
 
 LOG = "log.txt"
 """The one file in a trial's folder that outlasts the trial, when there is a journal."""
@@ -53,6 +54,7 @@ class Trial:
         *,
         number: int = 0,
         scratch: bool = False,
+        values: Mapping[str, float] | None = None,
     ) -> None:
         self._schedule = parse(schedule)
         if self._schedule.total is None:
@@ -69,18 +71,28 @@ class Trial:
         self._dir = None if dir is None else Path(dir)
         self._warmup = self._schedule.warmup_steps
         self._was_read = False
+        self._values = dict(values or {})
+        self._today = self._values  # The user's own values, which a search fills in.
+        self._values_read: set[str] = set()
         self._clocks: list[Callable[[], int]] = []
 
     @property
     def schedule(self) -> Schedule:
         """The schedule to follow, resolved over `steps`."""
         self._was_read = True
+        self._values_read.add("warmup")
         return self._schedule
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """The other settings that are being tuned, by name. The job must apply each, unless an adapter does."""
+        return Values(self._values, self._values_read)
 
     @property
     def peak(self) -> float:
         """The schedule's peak, for code that builds a schedule of its own."""
-        if (peak := self.schedule.peak) is None:
+        self._was_read = True
+        if (peak := self._schedule.peak) is None:
             raise ValueError(f"{self._schedule} has no peak: give it one with peak=.")
         return peak
 
@@ -133,6 +145,12 @@ class Trial:
             )
         if diverged:
             return
+        if unread := [name for name in self._values if name not in self._values_read]:
+            where = "trial.schedule" if unread[0] == "warmup" else f"trial.values[{unread[0]!r}]"
+            raise TrialNotObeyedError(
+                f"train() never read {where}, so every trial would run with the same {unread[0]}: "
+                "apply it, or leave it out of also=."
+            )
         if self._clocks:
             counted = min((clock() for clock in self._clocks), key=lambda n: abs(n - self.steps))
             if abs(counted - self.steps) > min(self.steps // 2, _SKIPPED_UPDATES + self.steps // 1000):
@@ -150,7 +168,7 @@ class Trial:
         return vars(self) | {"cleanups": ExitStack(), "_clocks": []}  # These belong to the process that runs it.
 
     def __repr__(self) -> str:
-        return f"Trial({self._schedule!r}, seed={self.seed})"
+        return f"Trial({self._schedule!r}, seed={self.seed}{f', values={self._values}' * bool(self._values)})"
 
 
 ScheduleLike: TypeAlias = Schedule | str | Mapping[str, Any] | Trial

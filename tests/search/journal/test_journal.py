@@ -182,7 +182,7 @@ def test_other_files_and_damage_are_refused_and_left_alone(journal):
     for content, message in [
         ("my notes", "not a stepsize journal"),
         ("\n".join([*lines[:3], "{oops", *lines[3:]]), "Line 4"),
-        (json.dumps({"stepsize_journal": 3}, separators=",:"), "upgrade"),
+        (json.dumps({"stepsize_journal": 99}, separators=",:"), "upgrade"),
     ]:
         journal.write_text(content)
         with pytest.raises(ss.JournalError, match=message):

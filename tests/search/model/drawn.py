@@ -18,15 +18,13 @@ def parameters(job=JOB, random=None, sized=False, **fixed):
     return prior.parameters(normal) | {name: np.array([value], float) for name, value in fixed.items()}
 
 
-def observe(truth, octaves, lengths, random, sizes=None, settings=None, names=(), noise=0.002):
+def observe(truth, octaves, lengths, random, sizes=None, noise=0.002):
     """Score trials by a valley that is 1 deep at the anchor. An untrained trial is added first."""
     octaves, lengths = np.append(-33.0, octaves), np.append(ANCHOR - 7, np.broadcast_to(lengths, len(octaves)))
     sizes = None if sizes is None else np.append(min(sizes), sizes)
-    settings = None if settings is None else np.pad(settings, ((0, 0), (1, 0)))
     longer, larger = (lengths - ANCHOR)[:, None], None if sizes is None else (sizes - sizes.max())[:, None]
-    valley, values = valleys(truth, longer, 0 * longer, larger, names), [] if settings is None else settings[..., None]
-    acting = valley.octaves_for(octaves[:, None], values)
-    gain, depth = valley.gain(acting, values), 1.15**longer
-    error = np.hypot(depth * misfit(truth, gain, acting > valley.place, 0), noise) * random.standard_t(3, gain.shape)
-    scores = np.where(random.random(gain.shape) < valley.breakdown(acting), np.nan, 2 - depth * gain + error)[:, 0]
-    return Observations(octaves, lengths, np.append(2, scores[1:]), 0.0 if sizes is None else sizes, settings)
+    valley, column = valleys(truth, longer, 0 * longer, larger), octaves[:, None]
+    gain, depth = valley.gain(column), 1.15**longer
+    error = np.hypot(depth * misfit(truth, gain, column > valley.place, 0), noise) * random.standard_t(3, gain.shape)
+    scores = np.where(random.random(gain.shape) < valley.breakdown(column), np.nan, 2 - depth * gain + error)[:, 0]
+    return Observations(octaves, lengths, np.append(2, scores[1:]), 0.0 if sizes is None else sizes)

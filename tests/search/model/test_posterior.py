@@ -78,17 +78,6 @@ def test_it_carries_the_drift_with_size_to_the_full_model():
     assert np.median(TrialPosterior(JOB, trials, 512).valleys(ANCHOR).place) == pytest.approx(-10, abs=0.7)
 
 
-def test_it_finds_the_best_value_of_a_named_setting():
-    job, random = JOB._replace(settings=("decay", "idle")), np.random.default_rng(0)
-    fixed = {"best of decay": 2.5, "weight of decay": -7, "weight of idle": -20, "setting_drift of decay": 0}
-    truth = parameters(job, place=-7, onset=20, misfit=-4, **fixed)
-    values = random.uniform(-4, 4, (2, 40))
-    trials = observe(truth, random.uniform(-11, -5, 40), ANCHOR, random, settings=values, names=job.settings)
-    advice = TrialPosterior(job, trials, 1024).advice()
-    assert advice.settings["decay"] == pytest.approx(2.5, abs=0.7)
-    assert advice.octave == pytest.approx(-7.3, abs=0.8)
-
-
 def test_a_valley_shows_an_effect_and_noise_does_not():
     random = np.random.default_rng(0)
     valley = typical(random)

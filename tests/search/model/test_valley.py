@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from stepsize.search.model.valley import valleys
-from tests.search.model.drawn import JOB, parameters
+from tests.search.model.drawn import parameters
 
 PLAIN = {"place": -7, "drift": 0, "bend": 0, "onset": 50}
 
 
-def at(longer=0.0, waking=0.0, larger=None, names=(), **fixed):
-    truth = parameters(JOB._replace(settings=names), sized=True, **PLAIN | fixed)
-    return valleys(truth, np.array([[longer]]), np.array([[waking]]), larger and np.array([[larger]]), names)
+def at(longer=0.0, waking=0.0, larger=None, **fixed):
+    truth = parameters(sized=True, **PLAIN | fixed)
+    return valleys(truth, np.array([[longer]]), np.array([[waking]]), larger and np.array([[larger]]))
 
 
 def test_the_gain_is_whole_at_the_best_peak_and_half_a_width_below():
@@ -35,9 +35,3 @@ def test_length_size_and_waking_each_move_the_best_peak():
     assert at(longer=4, drift=-0.25).place.item() == pytest.approx(-8, abs=1e-3)
     assert at(larger=3, size_drift=-0.5).place.item() == pytest.approx(-8.5)
     assert at(waking=0.5, jump=4).place.item() == pytest.approx(-5)
-
-
-def test_a_setting_away_from_its_best_costs_and_moves_the_best_peak():
-    valley = at(names=("decay",), **{"best of decay": 1, "weight of decay": -4, "coupling of decay": -0.5})
-    acting = valley.octaves_for(np.array([[-8.5]]), [np.array(3.0)])
-    assert valley.gain(acting, [np.array(3.0)]).item() == pytest.approx(1 / (1 + 2**2 / 16))

@@ -6,7 +6,7 @@ import shlex
 import shutil
 import signal
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
@@ -39,7 +39,8 @@ class Command:
 
     Args:
         arguments: The program and its arguments, with the placeholders `{peak}`, `{floor}`, `{steps}`, `{epochs}`,
-            `{warmup}`, `{seed}`, `{schedule}` and `{dir}`, or multiples such as `{peak/10}`.
+            `{warmup}`, `{seed}`, `{schedule}` and `{dir}`, or multiples such as `{peak/10}`. Each other
+            setting that is tuned has one too, such as `{weight_decay}`.
         metric: The score's name in the output. Left out, the last line is the score.
         result_file: A file to read the score from instead; it may hold placeholders.
         timeout: Seconds after which an attempt counts as failed.
@@ -47,6 +48,7 @@ class Command:
         pattern: A regular expression whose one group is the score, where a name is not enough.
         writes_nothing: The program saves no files, and so needs no `{dir}`.
         unwatched: Paths in `folder` that may change during the search, and that trials may share.
+        also: The names of the other settings, so that they are checked at once.
     """
 
     arguments: Sequence[str] = field(repr=False)
@@ -58,6 +60,7 @@ class Command:
     pattern: str | None = None
     writes_nothing: bool = False
     unwatched: Sequence[str | Path] = ()
+    also: Collection[str] = ()
     _watch: Watch = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -68,7 +71,8 @@ class Command:
         object.__setattr__(self, "arguments", tuple(map(str, self.arguments)))
         object.__setattr__(self, "folder", Path(self.folder).resolve())
         used = self.placeholders
-        placeholders.names_in([self.result_file or ""])
+        placeholders.names_in([self.result_file or ""], self.also)
+        self._check_takes(self.also)
         ScoreReader(self.metric, self.pattern)
         if not used & {"peak", "schedule"}:
             raise ValueError("The command has no {peak} or {schedule}, so every trial would run at the same rate.")
@@ -91,7 +95,7 @@ class Command:
     @property
     def placeholders(self) -> set[str]:
         """The placeholders that the command uses."""
-        return placeholders.names_in(self.arguments)
+        return placeholders.names_in(self.arguments, self.also)
 
     @property
     def entry_files(self) -> list[Path]:
@@ -118,6 +122,7 @@ class Command:
 
     def __call__(self, trial: Trial) -> float:
         """Run the program for one trial, keeping its output in the trial's folder."""
+        self._check_takes(trial.values)
         result = self.folder / placeholders.fill(self.result_file, trial, str(trial.dir)) if self.result_file else None
         with self._watch.sole_use(result) if result else nullcontext(), self._watch.during(trial):
             return self._run(trial, result)
@@ -128,6 +133,12 @@ class Command:
     @property
     def _mask(self) -> Masker:
         return Masker(self.arguments)
+
+    def _check_takes(self, settings: Collection[str]) -> None:
+        used = placeholders.names_in(self.arguments, [*settings, *self.also])
+        for name in settings:
+            if name not in used and not (name == "warmup" and "schedule" in used):
+                raise ValueError(f"The command has no {{{name}}}, so every trial would run with the same {name}.")
 
     def _run(self, trial: Trial, result: Path | None) -> float:
         log, mask, reader = trial.dir / LOG, self._mask, ScoreReader(self.metric, self.pattern)

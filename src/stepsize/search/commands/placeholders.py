@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from stepsize.trials.trial import Trial
 
@@ -11,17 +11,17 @@ _COUNTS = ("steps", "epochs", "warmup")
 NAMES = (*_RATES, *_COUNTS, "seed", "schedule", "dir")
 _IN_CHECKPOINT_NAMES = ("epoch", "step")
 _BRACES = re.compile(r"(?<!\$)\{(?:\{(?P<escaped>[^{}]+)\}|(?P<inside>[^{}]+))\}")
-_FIELD = re.compile(r"(?P<name>[A-Za-z_]+)(?: ?(?P<sign>[*/]) ?(?P<factor>(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?))?")
+_FIELD = re.compile(r"(?P<name>[A-Za-z_]\w*)(?: ?(?P<sign>[*/]) ?(?P<factor>(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?))?")
 _OTHER_FORM = re.compile(rf"([\d.e-]+ ?[*/] ?)?({'|'.join(NAMES)})( ?[-+*/][^;=]*|:[\d.]+[defg])?")
 
 
-def names_in(arguments: Iterable[str]) -> set[str]:
-    """Return the placeholders that arguments use, and refuse what looks like a mistyped one."""
+def names_in(arguments: Iterable[str], settings: Collection[str] = ()) -> set[str]:
+    """Return the placeholders that arguments use, given the other settings, and refuse one that looks mistyped."""
     found = set()
     for argument in arguments:
         for braces in _BRACES.finditer(argument):
             inside = braces["inside"] or ""
-            if field := _ours(inside):
+            if field := _ours(inside, settings):
                 found.add(field["name"])
             elif advice := _correction(inside, is_whole_value=argument.rpartition("=")[2] == braces[0]):
                 raise ValueError(
@@ -35,12 +35,15 @@ def fill(argument: str, trial: Trial, folder: str) -> str:
     schedule = trial.schedule
     rates = {"peak": float(trial.peak), "floor": float(schedule(trial.steps))}
     counts = {"steps": trial.steps, "epochs": trial.epochs, "warmup": schedule.warmup_steps}
+    rates |= {name: value for name, value in trial.values.items() if isinstance(value, float) and name not in counts}
+    counts = {name: value for name, value in trial.values.items() if isinstance(value, int)} | counts
     values = {**rates, **counts, "seed": trial.seed, "schedule": schedule, "dir": folder}
 
     def text(braces: re.Match[str]) -> str:
         if escaped := braces["escaped"]:
-            return braces[0][1:-1] if _ours(escaped) or _correction(escaped, is_whole_value=True) else braces[0]
-        if not (field := _ours(braces["inside"])):
+            is_taken = _ours(escaped, trial.values) or _correction(escaped, is_whole_value=True)
+            return braces[0][1:-1] if is_taken else braces[0]
+        if not (field := _ours(braces["inside"], trial.values)):
             return braces[0]
         name = field["name"]
         if not field["sign"]:
@@ -52,11 +55,11 @@ def fill(argument: str, trial: Trial, folder: str) -> str:
     return _BRACES.sub(text, argument)
 
 
-def _ours(inside: str) -> re.Match[str] | None:
+def _ours(inside: str, settings: Collection[str]) -> re.Match[str] | None:
     field = _FIELD.fullmatch(inside)
     if field and field["sign"]:
-        return field if field["name"] in _RATES + _COUNTS and float(field["factor"]) else None
-    return field if field and field["name"] in NAMES else None
+        return field if field["name"] in (*_RATES, *_COUNTS, *settings) and float(field["factor"]) else None
+    return field if field and field["name"] in (*NAMES, *settings) else None
 
 
 def _correction(inside: str, *, is_whole_value: bool) -> str | None:

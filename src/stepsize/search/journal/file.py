@@ -14,7 +14,7 @@ from stepsize.search.journal import identity
 from stepsize.search.settings import BINDING, Settings
 from stepsize.trials.record import Request, TrialRecord
 
-FORMAT = 2
+FORMAT = 3
 LARGEST_JOURNAL = 100_000_000
 _OPENING = b'{"stepsize_journal":'
 _ROOM_A_TRIAL = 4096
@@ -80,9 +80,9 @@ def _read_header(path: Path, header: _Header) -> Contents:
     if header.stepsize_journal == 1:  # It called recipes shapes, and digested a job in another way.
         settings = {"recipes" if name == "shapes" else name: value for name, value in header.settings.items()}
         return Contents(Settings.from_data(settings), {}, format=1)
-    if header.stepsize_journal != FORMAT:
+    if header.stepsize_journal not in (2, FORMAT):  # Format 2 lacks only the other settings.
         raise JournalError(f"{path} has format {header.stepsize_journal}: upgrade stepsize to read it.")
-    return Contents(Settings.from_data(header.settings), header.job)
+    return Contents(Settings.from_data(header.settings), header.job, format=header.stepsize_journal)
 
 
 def _take(contents: Contents, line: bytes) -> None:
@@ -145,6 +145,8 @@ class Journal:
         for name in BINDING:
             if (old := getattr(stored.settings, name)) != (new := getattr(settings, name)):
                 shown = "schedule" if name == "recipes" else name
+                if name == "also":
+                    old, new = ({each.name: each.given for each in also} for also in (old, new))
                 raise JournalMismatchError(f"{self.path} is from a search with {shown}={old!r}, not {new!r}. {fresh}")
         if changed := identity.changes(stored.job, job):
             raise JournalMismatchError(

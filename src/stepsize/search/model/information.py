@@ -40,10 +40,10 @@ def most_telling(
     is_new = length > posterior.anchor[0] + 1e-3
     tried = trials.octaves[(trials.rung == trials.rung.max()) & (not is_new)]
 
-    choices, regrets, values = posterior.regrets(*bounds)
+    choices, regrets = posterior.regrets(*bounds)
     best = choices[regrets.argmin(0)]
     best = best.clip(*np.quantile(best, [0.03, 0.97]))
-    scores, scatter, by_depth = _predict(posterior, length, octaves, values)
+    scores, scatter, by_depth = _predict(posterior, length, octaves)
     expected = scores.mean(1, keepdims=True)
     fit = posterior.fit
     depth_variance = _NEW_DEPTH_VARIANCE if is_new else np.median(fit.depth_variances[-1] / fit.depths[-1] ** 2)
@@ -82,18 +82,16 @@ def farther(posterior: TrialPosterior, chance: float, bounds: tuple[float, float
     return octave if np.mean(beyond > 0) >= chance and abs(octave - best) > 0.5 else None
 
 
-def _predict(
-    posterior: TrialPosterior, length: float, octaves: Floats, values: list[Floats]
-) -> tuple[Floats, Floats, Floats]:
+def _predict(posterior: TrialPosterior, length: float, octaves: Floats) -> tuple[Floats, Floats, Floats]:
     """Return the log height above the floor by octave and draw, its variance, and its change with the depth.
 
     On a log scale the differences near the floor count as much as the walls.
     """
     valley, draws = posterior.valleys(length), posterior.draws
-    acting = valley.octaves_for(octaves.astype(np.float32)[:, None], values)
-    gain, broken = valley.gain(acting, values), valley.breakdown(acting)
+    column = octaves.astype(np.float32)[:, None]
+    gain, broken = valley.gain(column), valley.breakdown(column)
     asleep = posterior.asleep * 2 ** (-priors().waking.rate * (length - posterior.anchor[0]))
-    variance = misfit(draws, gain, acting > valley.place, asleep) ** 2
+    variance = misfit(draws, gain, column > valley.place, asleep) ** 2
     variance += (noise(draws) / np.maximum(posterior.fit.depths[-1], noise(draws))) ** 2
     drop = _WRECK - (1 - gain)
     variance = (1 - broken) * (variance + broken * drop**2) + 0.2 * broken

@@ -58,7 +58,6 @@ class Likelihood:
     def __init__(self, job: Job, trials: Observations) -> None:
         self._job, self._trials = job, trials
         self._octaves = trials.octaves.astype(np.float32)[:, None]
-        self._values = [] if trials.settings is None else list(trials.settings.astype(np.float32)[..., None])
         self._diverged = np.isnan(trials.gains)[:, None]
         self._gains = np.nan_to_num(trials.gains)[:, None]
         self._longer = (trials.rung_lengths - trials.rung_lengths[-1])[:, None]
@@ -84,14 +83,13 @@ class Likelihood:
 
     def valleys(self, draws: Parameters) -> Valleys:
         """Return the valley of each rung."""
-        return valleys(draws, self._longer, self.asleep[-1] - self.asleep, self._larger, self._job.settings)
+        return valleys(draws, self._longer, self.asleep[-1] - self.asleep, self._larger)
 
     def fit(self, draws: Parameters) -> Fit:
         """Weigh each draw of the parameters against the scores."""
         errors, trials, scatter = priors().errors, self._trials, noise(draws)
-        valley = self.valleys(draws).rows(trials.rung)
-        octaves = valley.octaves_for(self._octaves, self._values)
-        shares, broken = valley.gain(octaves, self._values), valley.breakdown(octaves)
+        valley, octaves = self.valleys(draws).rows(trials.rung), self._octaves
+        shares, broken = valley.gain(octaves), valley.breakdown(octaves)
 
         # A rung is about as deep as its best trial implies, and no shallower than a cheaper one.
         head_start = shares[trials.gentlest] * (not self._job.untrained)

@@ -18,7 +18,6 @@ class Job(NamedTuple):
         steps: Its length in updates.
         passes: How often it goes through its data.
         guess: The octave of the user's own rate.
-        settings: The names of the other settings that trials vary.
         gap: How far the training loss has run ahead of the score, as a share of what the score has gained.
         contrary: Whether the training loss rises or changes sign as the score improves, as a GAN's does.
         maximized: Whether the score is one to maximise, which seldom overfits as a loss does.
@@ -29,7 +28,6 @@ class Job(NamedTuple):
     steps: float
     passes: float | None = None
     guess: float | None = None
-    settings: tuple[str, ...] = ()
     gap: float | None = None
     contrary: bool = False
     maximized: bool = False
@@ -46,14 +44,12 @@ class Observations:
         lengths: log₂ of its updates, as a share of the full run's: 0 for the full run, and −1 for half of it.
         scores: NaN for a trial that diverged. At least one is finite.
         sizes: log₂ of its parameters, likewise as a share.
-        settings: A row for each of the job's settings: its distance from the user's value, in octaves or the like.
     """
 
     octaves: Floats
     lengths: Floats
     scores: Floats
     sizes: Floats | float = 0.0
-    settings: Floats | None = None
 
     @cached_property
     def _rungs(self) -> tuple[Floats, Ints]:

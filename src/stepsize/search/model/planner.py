@@ -28,10 +28,11 @@ _BEYOND = {"first": 0.0, "middle": 0.4, "last": 0.15}
 
 
 class Step(NamedTuple):
-    """A trial to run."""
+    """A trial to run. Without positions, it has the user's own settings."""
 
     steps: int
     octave: float
+    positions: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,12 +71,12 @@ class Planner:
             # Where starting costs so much that no longer trials could follow, the scouts take all that is left.
             after = left - 2 * (steps + self.overhead)
             if self.overhead and after < 2 * (3 * steps + self.overhead) and left > 3 * (2 * steps + self.overhead):
-                return [Step(self._whole(left / 3 - self.overhead), octave) for octave in self._spread(low, high, 3)]
+                return [Step(self.whole(left / 3 - self.overhead), octave) for octave in self._spread(low, high, 3)]
             wanted = [Step(steps, octave) for octave in octaves if all(abs(octave - other) > 1.5 for other in tried)]
             return wanted[: int(left // (steps + self.overhead))]
-        steps = self._whole(max(min(left * _SCOUT_SHARE, self.steps / 16), min(_USEFUL_STEPS, left / 16)))
+        steps = self.whole(max(min(left * _SCOUT_SHARE, self.steps / 16), min(_USEFUL_STEPS, left / 16)))
         # The untrained one comes second, since the first pays for imports.
-        trials = [Step(steps, octaves.pop(count // 2)), Step(self._whole(steps / 4), self.bounds[0])]
+        trials = [Step(steps, octaves.pop(count // 2)), Step(self.whole(steps / 4), self.bounds[0])]
         others = [Step(steps, octave) for octave in octaves if self.width > 2]
         return trials + others[: max(int(left / 2 // steps) - 2, 0)]
 
@@ -135,7 +136,7 @@ class Planner:
                 break
         if steps >= self.steps or longest < least:
             return []
-        return sorted({self._whole(longest * (steps / longest) ** (i / rungs)) for i in range(rungs)} - {steps})
+        return sorted({self.whole(longest * (steps / longest) ** (i / rungs)) for i in range(rungs)} - {steps})
 
     def _spread(self, low: float, high: float, count: int) -> list[float]:
         """Return evenly spaced octaves, moved within the bounds."""
@@ -172,5 +173,6 @@ class Planner:
     def _steps_at(self, length: float) -> int:
         return round(self.steps * 2 ** float(length))
 
-    def _whole(self, steps: float) -> int:
+    def whole(self, steps: float) -> int:
+        """Return the longest length that a trial may have within so many updates."""
         return self.steps if steps >= self.steps else max(int(steps + 1e-6) // self.unit * self.unit, self.shortest)

@@ -12,11 +12,13 @@ from stepsize.search.model.likelihood import Fit, Likelihood, student
 from stepsize.search.model.observations import Floats, Job, Observations
 from stepsize.search.model.prior import TREND_STEPS, Parameters, Prior, priors
 from stepsize.search.model.sampler import sample
+from stepsize.search.model.surface.process import Ground
 from stepsize.search.model.valley import Valleys, valleys
 
 LOWEST, HIGHEST = -33.0, 10.0
 """The octaves between which peaks are tried."""
 _CHOICES = 64
+_SAFETY = 1.5  # Octaves below the edge.
 
 
 class Advice(NamedTuple):
@@ -25,7 +27,6 @@ class Advice(NamedTuple):
     octave: float
     interval: tuple[float, float]
     drift: float
-    settings: dict[str, float]
 
 
 class Posterior:
@@ -64,31 +65,27 @@ class Posterior:
         waking = self.asleep * (1 - 2 ** (-priors().waking.rate * longer))
         rows = np.array([longer, waking, -self.anchor[1]], np.float32)[:, None, None]
         going_on = draws | {"drift": drift, "bend": 0 * drift}
-        valley = valleys(going_on, rows[0], rows[1], rows[2] if self._sized else None, self.job.settings)
+        valley = valleys(going_on, rows[0], rows[1], rows[2] if self._sized else None)
         place = valley.place + ahead.shift + math.hypot(ahead.doubt, ahead.wander * longer**0.5) * self._luck[0]
         return valley._replace(place=place, edge=valley.edge + ahead.edge_wander * longer**0.5 * self._luck[1])
 
-    def regrets(self, lowest: float = LOWEST, highest: float = HIGHEST) -> tuple[Floats, Floats, list[Floats]]:
-        """Return some octaves, the full run's regret at each (row) by draw (column), and the settings assumed."""
+    def regrets(self, lowest: float = LOWEST, highest: float = HIGHEST) -> tuple[Floats, Floats]:
+        """Return some octaves, and the full run's regret at each (row) by draw (column)."""
         valley = self.valleys()
-        values = [np.sum(other.weight * other.best) / other.weight.sum() for other in valley.settings]
-        places = valley.place - valley.octaves_for(0 * valley.place, values)
-        low, high = np.quantile(places + np.minimum(valley.edge - valley.place, 0), [0.005, 0.995])
+        low, high = np.quantile(np.minimum(valley.place, valley.edge), [0.005, 0.995])
         low, high = np.clip([low - 1.5, high + 0.5], lowest, highest)
         octaves = np.linspace(low, high, _CHOICES, dtype=np.float32)
-        acting = valley.octaves_for(octaves[:, None], values)
-        broken = valley.breakdown(acting)
-        losses = (1 - broken) * (1 - valley.gain(acting, values)) + broken * priors().forecast.breakdown
-        return octaves, losses - losses.min(0), values
+        broken = valley.breakdown(octaves[:, None])
+        losses = (1 - broken) * (1 - valley.gain(octaves[:, None])) + broken * priors().forecast.breakdown
+        return octaves, losses - losses.min(0)
 
     def advice(self, lowest: float = LOWEST, highest: float = HIGHEST) -> Advice:
         """Return what to use for the full run, between two octaves."""
-        octaves, regrets, values = self.regrets(lowest, highest)
+        octaves, regrets = self.regrets(lowest, highest)
         best = float(octaves[regrets.mean(1).argmin()])
         low, high = np.quantile(octaves[regrets.argmin(0)], [0.05, 0.95]).tolist()
         before, now = valleys(self.draws, np.array([[-1], [0]], np.float32), np.zeros(1, np.float32)).place
-        settings = dict(zip(self.job.settings, map(float, values), strict=True))
-        return Advice(best, (min(low, best), max(high, best)), float(np.mean(now - before)), settings)
+        return Advice(best, (min(low, best), max(high, best)), float(np.mean(now - before)))
 
 
 class TrialPosterior(Posterior):
@@ -105,6 +102,15 @@ class TrialPosterior(Posterior):
     def fit(self) -> Fit:
         """The depth of each rung, by draw."""
         return self.likelihood.fit(self.draws)
+
+    def ground(self, bounds: tuple[float, float]) -> Ground:
+        """Return the peak to use at each length from the rungs to the full run, and the valley's depth."""
+        rungs, advised = self.likelihood.valleys(self.draws), self.advice(*bounds).octave
+        octaves = np.median(np.minimum(rungs.place + priors().forecast.shift, rungs.edge - _SAFETY), axis=1)
+        shorter = self.trials.rung_lengths < 0
+        lengths, octaves = np.append(self.trials.rung_lengths[shorter], 0), np.append(octaves[shorter], advised)
+        overfitting = np.maximum(lengths[:, None] - self.anchor[0] - self.draws["onset"], 0).mean(1)
+        return Ground(self.job.steps, lengths, octaves.clip(*bounds), overfitting, self.trials.unit)
 
     @cached_property
     def odds_of_an_effect(self) -> float:

@@ -17,8 +17,6 @@ the costliest rung so far. Rates are in octaves, and changes are for each doubli
 | `luck` | above 0, the gains so far are noise: nothing is learnt yet |
 | `untrained` | the gentlest trial's own noise, in standard deviations |
 | `size_drift` | the best peak's change with each doubling of the model's size |
-| `best`, `setting_drift` | for each other setting: its best value, and how that moves |
-| `weight`, `coupling` | log₂ of what missing that value costs; how the setting moves the best peak |
 """
 
 import math
@@ -32,7 +30,7 @@ import numpy as np
 from stepsize.search.model.observations import Floats, Job
 
 Parameters: TypeAlias = dict[str, Floats]
-"""Draws of each parameter by name. That of a setting is named as in `best of momentum`."""
+"""Draws of each parameter by name."""
 
 
 TREND_STEPS = (100, 1_600, 12_800, 102_400, 819_200)
@@ -116,7 +114,6 @@ class Priors(msgspec.Struct):
 
     valley: dict[str, Belief]
     size: dict[str, Belief]
-    setting: dict[str, Belief]
     guess: Belief
     """The best peak's distance above the user's own rate."""
     passes: Belief
@@ -160,7 +157,6 @@ class Prior:
             "woken": asleep[1] - asleep[0],
         }
         beliefs = known.valley | (known.size if sized else {})
-        beliefs |= {f"{name} of {other}": belief for other in job.settings for name, belief in known.setting.items()}
         if job.guess is not None:
             beliefs["place"] = Belief(job.guess + known.guess.mean, known.guess.spread)
         onset = beliefs["onset"]

@@ -2,14 +2,13 @@
 
 A run `d` octaves above the best peak gains 1 / (1 + h) of what the best run gains over an untrained model, where
 
-    h = wall · r(d, left) + bowl · r(d, 1/4) + Σ weight · (setting − its best)²,
+    h = wall · r(d, left) + bowl · r(d, 1/4),
     r(d, a) = (2^(−a·d) − 1) / a + (2^(right·d) − 1) / right.
 
 Each `r` is least at d = 0, and rises exponentially on both sides. The first term is the wall of peaks too low to
 learn with, and the second the gentle slope of the floor. Beyond an edge, a run breaks down instead.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,14 +17,6 @@ from stepsize.search.model.observations import Floats, Ints
 from stepsize.search.model.prior import Parameters, priors
 
 _BOWL_STEEPNESS = np.float32(0.25)
-
-
-class Setting(NamedTuple):
-    """How another setting than the peak shapes the valleys."""
-
-    best: Floats
-    weight: Floats
-    coupling: Floats
 
 
 class Valleys(NamedTuple):
@@ -37,28 +28,18 @@ class Valleys(NamedTuple):
     bowl: Floats
     left: Floats
     right: Floats
-    settings: tuple[Setting, ...] = ()
 
     def rows(self, index: Ints) -> "Valleys":
         """Return the valleys of these rungs."""
-        settings = tuple(setting._replace(best=setting.best[index]) for setting in self.settings)
         place, edge, wall, bowl = (part[index] for part in self[:4])
-        return Valleys(place, edge, wall, bowl, self.left, self.right, settings)
+        return Valleys(place, edge, wall, bowl, self.left, self.right)
 
-    def octaves_for(self, octaves: Floats, values: Sequence[Floats]) -> Floats:
-        """Return the peaks that act at the user's own settings as these do at `values`."""
-        for setting, value in zip(self.settings, values, strict=True):
-            octaves = octaves - setting.coupling * value
-        return octaves
-
-    def gain(self, octaves: Floats, values: Sequence[Floats] = ()) -> Floats:
+    def gain(self, octaves: Floats) -> Floats:
         """Return what runs that do not break down gain, as a share of the valley's depth."""
         distance = octaves - self.place
         above = _exponential(distance, self.right)
         height = self.wall * (_exponential(-distance, self.left) + above)
         height += self.bowl * (_exponential(-distance, _BOWL_STEEPNESS) + above)
-        for setting, value in zip(self.settings, values, strict=True):
-            height += setting.weight * (value - setting.best) ** 2
         gain: Floats = 1 / (1 + np.abs(height))  # Rounding can make a height of zero negative.
         return gain
 
@@ -70,9 +51,7 @@ class Valleys(NamedTuple):
         return chance
 
 
-def valleys(
-    draws: Parameters, longer: Floats, waking: Floats, larger: Floats | None = None, settings: Sequence[str] = ()
-) -> Valleys:
+def valleys(draws: Parameters, longer: Floats, waking: Floats, larger: Floats | None = None) -> Valleys:
     """Return the valleys of some rungs, each given as a row.
 
     Args:
@@ -80,7 +59,6 @@ def valleys(
         longer: The doublings of length from the anchor to the rung.
         waking: How much less asleep a run is there than at the anchor.
         larger: The doublings of size.
-        settings: The names of the other settings.
     """
     fallen = draws["fall"] * _ramp(-draws["onset"])
     overfitting = draws["fall"] * _ramp(longer - draws["onset"]) - fallen
@@ -91,17 +69,7 @@ def valleys(
     left, right = _power(draws["left"], -4, 1.5), _power(draws["right"], -4, 3.5)
     width = _power(draws["width"] + draws["widening"] * (longer - overfitting), -1, 5)
     wall = 1 / (_exponential(width, left) + _exponential(-width, right))
-    others = (
-        Setting(
-            draws[f"best of {name}"] + draws[f"setting_drift of {name}"] * longer,
-            _power(draws[f"weight of {name}"], -20, 2),
-            draws[f"coupling of {name}"],
-        )
-        for name in settings
-    )
-    return Valleys(
-        place, edge, wall, _power(draws["bowl"] + draws["flattening"] * longer, -14, 0), left, right, (*others,)
-    )
+    return Valleys(place, edge, wall, _power(draws["bowl"] + draws["flattening"] * longer, -14, 0), left, right)
 
 
 def _exponential(distance: Floats, steepness: Floats | np.float32) -> Floats:
