@@ -16,7 +16,7 @@ with needs("accelerate"):
     from accelerate.optimizer import AcceleratedOptimizer
     from accelerate.scheduler import AcceleratedScheduler
 
-    from stepsize.adapting.pytorch import Reporter, SoleScheduler
+    from stepsize.adapting.pytorch import Reporter, SoleScheduler, apply_values
     from stepsize.torch.scheduling.hooks import innermost
 
 __all__ = ["Scheduler"]
@@ -31,7 +31,7 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
     Args:
         accelerator: The accelerator.
         optimizer: A prepared optimizer, or several that share the clock.
-        schedule: A schedule, its text form, a config or a `Trial`.
+        schedule: A schedule, its text form, a config or a `Trial`, whose weight decay and betas are applied too.
         loader: The prepared training loader, which gives the epoch length and the samples in an update.
         epochs: The length of the run, for a schedule that has no total of its own.
         **options: `momentum`, `weight_decay` or `plateau`, as for `stepsize.torch.Scheduler`.
@@ -62,6 +62,7 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
         common.check_internals("accelerate", {"Accelerator._schedulers": hasattr(accelerator, "_schedulers")})
         self._check_unscheduled()
         self.schedule = self._fitted(schedule_of(schedule), epochs)
+        apply_values(schedule, self.optimizers)
         # The scaler is needed because Accelerate misses the updates that a fused optimizer skips.
         self.scheduler = SoleScheduler(self.optimizers, self.schedule, accelerator.scaler, **options)
         self._reporter = Reporter(schedule) if isinstance(schedule, Trial) else None

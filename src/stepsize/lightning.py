@@ -15,7 +15,7 @@ from stepsize.schedules import Schedule
 from stepsize.trials.trial import ScheduleLike, Trial, TrialNotObeyedError, schedule_of
 
 with needs("lightning"):
-    from stepsize.adapting.pytorch import Reporter, SoleScheduler
+    from stepsize.adapting.pytorch import Reporter, SoleScheduler, apply_values
 
     if TYPE_CHECKING:
         import lightning.pytorch as pl
@@ -55,7 +55,8 @@ class Callback(_Callback):
     `configure_optimizers` returns optimizers only. Works with `lightning` and `pytorch_lightning`.
 
     Given a `Trial`, the run lasts `trial.steps` updates, reports each one's loss and ends with a
-    validation. In a search, checkpoints go to `trial.dir`, and loggers and early stopping are off.
+    validation. Its weight decay, momentum and betas go into the optimizers.
+    In a search, checkpoints go to `trial.dir`, and loggers and early stopping are off.
 
     Args:
         schedule: A schedule, its text form, a config or a `Trial`.
@@ -115,6 +116,8 @@ class Callback(_Callback):
         self._is_manual = not pl_module.automatic_optimization
         # Under manual optimization a batch may hold any number of steps.
         options: dict[str, Any] = {"check_pace": not self._is_manual, **self._options}
+        if self._reporter:
+            apply_values(self._reporter.trial, trainer.optimizers)
         scheduler = _Scheduler(trainer.optimizers, _fitted_to(trainer, self._schedule), scaler, **options)
         scheduler.follow(trainer)
         # A checkpoint made without this callback still tells how many updates it holds.

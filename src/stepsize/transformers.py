@@ -20,7 +20,7 @@ with needs("transformers"):
     from transformers.integrations.integration_utils import get_reporting_integration_callbacks
     from transformers.trainer_utils import SaveStrategy, has_length, set_seed
 
-    from stepsize.adapting.pytorch import Reporter, SoleScheduler
+    from stepsize.adapting.pytorch import Reporter, SoleScheduler, apply_values
 
 __all__ = ["attach"]
 
@@ -32,6 +32,7 @@ def attach(trainer: Trainer, schedule: ScheduleLike, **options: Any) -> None:
     again replaces the schedule.
 
     Given a `Trial`, the run lasts `trial.steps` updates, takes `trial.seed` and reports each update's loss.
+    Its weight decay, momentum, betas and batch size for each device are applied.
     Until a search's trial ends, the arguments lead to `trial.dir`; reporting, the Hub and early stopping are off.
 
     Args:
@@ -105,6 +106,7 @@ class _Driver(TrainerCallback):
     def _create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         trainer: Any = self._trainer
         if trainer.lr_scheduler is None:
+            apply_values(self.source, [optimizer or trainer.optimizer])
             # The scaler is needed because Trainer misses the updates that a fused optimizer, its default, skips.
             trainer.lr_scheduler = self._scheduler = _Scheduler(
                 optimizer or trainer.optimizer,
@@ -169,7 +171,18 @@ class _TrialDriver(_Driver):
         with ExitStack() as undo:
             override(undo, trainer.args, max_steps=trial.steps, seed=trial.seed, data_seed=trial.seed)
             override(undo, trainer.accelerator.dataloader_config, data_seed=trial.seed)
+            self._apply_arguments(undo)
             return self._train(*args, **kwargs)
+
+    def _apply_arguments(self, undo: ExitStack) -> None:
+        """Set what cannot be set in the optimizer later: which weights decay, if none do today, and the batch size."""
+        trainer, trial = self._trainer, self._reporter.trial
+        if "weight_decay" in trial.values:
+            override(undo, trainer.args, weight_decay=trial._values["weight_decay"])
+        for name in {"batch_size", "per_device_train_batch_size"} & trial.values.keys():
+            if trial._today[name] == trainer.args.per_device_train_batch_size:  # Else it means another, or is set.
+                override(undo, trainer.args, per_device_train_batch_size=trial.values[name])
+                override(undo, trainer, _train_batch_size=trainer.args.train_batch_size)
 
     def _step_and_note_loss(self, *args: Any, **kwargs: Any) -> Any:
         """Trainer's own logs are averages over many updates, with the NaNs left out."""

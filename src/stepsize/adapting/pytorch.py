@@ -1,13 +1,14 @@
 """What the adapters for Lightning, transformers and Accelerate share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from stepsize.adapting.common import second_scheduler
+from stepsize.torch.scheduling import values
 from stepsize.torch.scheduling.scheduler import Scheduler
-from stepsize.trials.trial import Trial, describe_job, watch_clock
+from stepsize.trials.trial import ScheduleLike, Trial, describe_job, watch_clock
 
 
 class SoleScheduler(Scheduler):
@@ -29,6 +30,14 @@ class SoleScheduler(Scheduler):
 
     def _present(self) -> list[Any]:
         return [group["lr"] for optimizer in self.optimizers for group in optimizer.param_groups]
+
+
+def apply_values(source: ScheduleLike, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+    """Give optimizers the standard settings of a trial. One that they lack stays unread, for the search to refuse."""
+    if isinstance(source, Trial):
+        groups, given = [group for optimizer in optimizers for group in optimizer.param_groups], source.values
+        names = [name for name in values.STANDARD if name in given and values.value_in(groups, name) is not None]
+        values.set_values(groups, {name: given[name] for name in names})
 
 
 class Reporter:

@@ -13,11 +13,13 @@ import torch
 from torch import nn
 
 from stepsize import search
-from stepsize.search import RangeTestResult, TuneResult
+from stepsize.search import RangeTestResult
 from stepsize.search.journal.identity import digest
 from stepsize.search.ranging import planned_run, read_curve, sweep_schedule
 from stepsize.search.settings import DEFAULT_RECIPE
 from stepsize.search.tuning import TuneOptions
+from stepsize.torch.also import TorchResult, configure, rebatched, todays_values
+from stepsize.torch.scheduling.layout import Layout
 from stepsize.torch.scheduling.scheduler import Scheduler
 from stepsize.torch.training.batches import Stream
 from stepsize.torch.training.loop import Loop, Loss, Optimizers
@@ -37,10 +39,13 @@ class _Job:
 
     loop: Loop
     metric: str | None
+    layout: Layout | None
 
     def __call__(self, trial: Trial) -> float:
         with training(self.loop, trial.seed) as session:
-            batches, scheduler = Stream(self.loop.train_batches), Scheduler(self.loop.optimizer, trial.schedule)
+            configure(self.loop.optimizers, self.layout, values := dict(trial.values))
+            batches = Stream(rebatched(self.loop.train_batches, values.get("batch_size")))
+            scheduler = Scheduler(self.loop.optimizer, trial.schedule)
             for _ in range(trial.steps):
                 trial.report(session.update(batches, scheduler))
             return session.evaluate(self.metric)
@@ -59,7 +64,7 @@ def tune(
     *,
     epochs: float | None = None,
     steps: int | None = None,
-    budget: float = 1.5,
+    budget: float | None = None,
     seed: int = 0,
     score: Callable[[Any], Any] | None = None,
     accumulate: int = 1,
@@ -67,7 +72,7 @@ def tune(
     autocast: torch.dtype | bool = False,
     dry_run: bool = False,
     **options: Unpack[TuneOptions],
-) -> TuneResult:
+) -> TorchResult:
     """Find the best peak rate for training a model from its present state, and leave that state as it was.
 
     With a `DistributedDataParallel` model, call it in every process.
@@ -80,14 +85,16 @@ def tune(
         valid_batches: Batches whose mean loss is a trial's score.
         epochs: The length of the full run, in passes over `train_batches`.
         steps: The length of the full run in updates, in place of `epochs`.
-        budget: The most that all trials may cost together, in full runs.
+        budget: The most that all trials may cost together, in full runs: 1.5, or more with `also`.
         seed: Seeds data order and dropout in every trial.
         score: `score(model)` in place of the validation loss. It is called in eval mode, without gradients.
         accumulate: Batches in an update.
         clip: The largest gradient norm.
         autocast: `torch.bfloat16` (or True), or `torch.float16`, which brings a gradient scaler.
         dry_run: Return the `Plan` and run nothing.
-        **options: Those of `stepsize.tune`: `schedule`, `maximize`, `metric`, `journal`, `workers` and so on.
+        **options: Those of `stepsize.tune`: `schedule`, `maximize`, `metric`, `journal`, `workers` and so on. `also`
+            needs only names: `"weight_decay"`, `"momentum"`, `"beta2"` or another of the optimizer's, `"warmup"`,
+            `"batch_size"`, and `"groups"` for the ratios between the groups' rates.
     """
     loop = Loop(model, optimizer, loss, train_batches, valid_batches, score, accumulate, clip, autocast)
     loop.check_scorable()
@@ -102,6 +109,7 @@ def tune(
     options["steps_per_epoch"] = options.get("steps_per_epoch") or per_epoch
     if score is None:
         options["maximize"] = False
+    options["also"], layout = todays_values(loop, options.get("also"))
     if isinstance(options.get("executor"), ThreadPoolExecutor):
         raise ValueError("Threads would train one model at once: use workers=, or an executor of processes.")
     if ranks.ddp:
@@ -109,10 +117,10 @@ def tune(
             raise ValueError("A DDP model already runs each trial in all its processes: drop workers= and executor=.")
         options["retries"] = 0
     result: Any = ranks.lead_or_follow(
-        _Job(loop, options.get("metric")),
+        _Job(loop, options.get("metric"), layout),
         lambda train: search.tune(train, total, budget, seed, dry_run=dry_run, **options),
     )
-    return result  # type: ignore[no-any-return]
+    return result if dry_run else TorchResult(**vars(result), layout=layout)
 
 
 def range_test(

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 Group: TypeAlias = dict[str, Any]
 
 
-def write(group: Group, key: str, value: float) -> None:
+def write(group: dict[Any, Any], key: str | int, value: float) -> None:
     """Set a group's `key`. A tensor is filled in place, so compiled code sees it without recompiling."""
     if type(present := group[key]) is not float and isinstance(present, torch.Tensor):
         present.fill_(value)

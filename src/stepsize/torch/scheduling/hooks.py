@@ -42,6 +42,12 @@ class Attachment:
         optimizer = innermost(optimizer)
         return present if isinstance(present := optimizer.add_param_group, cls) else cls(optimizer)
 
+    @classmethod
+    def notify_of_changes(cls, optimizer: Optimizer) -> None:
+        """Tell an optimizer's scheduler, if it has one, that its groups or their base rates have changed."""
+        if isinstance(present := innermost(optimizer).add_param_group, cls):
+            present._tell("_bind")
+
     def claim(self, scheduler: object, pace: Pace | None) -> None:
         """Make `scheduler` the one that drives the optimizer."""
         if self.owner() is not scheduler:

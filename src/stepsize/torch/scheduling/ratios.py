@@ -16,6 +16,8 @@ GroupSchedules: TypeAlias = ScheduleLike | Sequence[ScheduleLike] | Mapping[Any,
 
 ADDED_LATE = "added_late"
 """The key that marks a group added during the run. It travels with the optimizer's state."""
+LEADS = "leads"
+"""Likewise, the key that marks the group whose rate is the peak, where tuning may have put another above it."""
 
 
 def read_schedules(given: GroupSchedules) -> Schedule | dict[int | str, Schedule]:
@@ -25,6 +27,11 @@ def read_schedules(given: GroupSchedules) -> Schedule | dict[int | str, Schedule
     if isinstance(given, Sequence) and not isinstance(given, str):
         return dict(enumerate(map(schedule_of, given)))
     return schedule_of(given)
+
+
+def base_of(group: Group) -> float:
+    """Return the rate that a group had before any scheduler touched it."""
+    return float(group["initial_lr" if "initial_lr" in group else "lr"])
 
 
 def scale_of(group: Group, optimizer: Optimizer) -> tuple[float, float]:
@@ -48,8 +55,9 @@ def scale_of(group: Group, optimizer: Optimizer) -> tuple[float, float]:
 
 
 def top_of(groups: Sequence[Group], values: Sequence[float]) -> float:
-    """Return the highest of the groups' values. A group added late has no say, or it would change the others."""
-    return max([value for group, value in zip(groups, values, strict=False) if not group.get(ADDED_LATE)] or values)
+    """Return the leading group's value, or the highest. A group added late has no say, or others would change."""
+    early = [(group, value) for group, value in zip(groups, values, strict=False) if not group.get(ADDED_LATE)]
+    return max([value for group, value in early if group.get(LEADS)] or [value for _, value in early] or values)
 
 
 def base_of_late(rate: float | torch.Tensor, others: Sequence[tuple[float, float]]) -> float | None:
