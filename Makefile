@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PEERS := .venv-peers/bin

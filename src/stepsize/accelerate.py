@@ -163,7 +163,7 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
             steps = max(math.floor(round(arguments.positive("epochs", epochs) * padded / accumulation, 6)), 1)
         try:
             samples = self._loader.total_batch_size * accumulation
-        except (AttributeError, TypeError):  # There is no loader, or its batches have no fixed size.
+        except AttributeError, TypeError:  # There is no loader, or its batches have no fixed size.
             samples = None
         return common.fitted(
             schedule,

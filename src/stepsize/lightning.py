@@ -39,7 +39,7 @@ _CANNOT_SPAWN = (
 class _Scheduler(SoleScheduler):
     """Steps once for a batch that made an update, however often it is asked to."""
 
-    def follow(self, trainer: "pl.Trainer") -> None:
+    def follow(self, trainer: pl.Trainer) -> None:
         self._trainer, self.global_step = trainer, trainer.global_step
 
     def step(self) -> None:  # type: ignore[override]
@@ -96,7 +96,7 @@ class Callback(_Callback):
             raise RuntimeError(_CANNOT_SPAWN)
         return vars(self)
 
-    def setup(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", stage: str) -> None:
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         """Give a trial its length."""
         _check_internals(trainer, self)
         if self._reporter and stage == "fit":
@@ -107,7 +107,7 @@ class Callback(_Callback):
             loop = trainer.fit_loop
             loop.max_epochs, loop.min_epochs, loop.epoch_loop.max_steps, loop.epoch_loop.min_steps = -1, 0, steps, None
 
-    def on_train_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """Build the scheduler. Any earlier, asking for the loader's length would lose its saved state."""
         if configs := trainer.lr_scheduler_configs:
             other = type(configs[0].scheduler).__name__
@@ -136,7 +136,7 @@ class Callback(_Callback):
         configs.append(pl.utilities.types.LRSchedulerConfig(scheduler, interval="step"))
 
     def on_train_batch_end(
-        self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", outputs: Any, batch: Any, batch_idx: int
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         """Step where Lightning does not, and report to the trial."""
         if self._is_manual and self.scheduler:
@@ -153,7 +153,7 @@ class Callback(_Callback):
                 # Unlike max_steps, this validates the final weights, even in the middle of an epoch.
                 trainer.should_stop, trainer.check_val_every_n_epoch = True, 1
 
-    def on_train_epoch_end(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """End a trial whose data has run dry: with no limit on epochs, it would never end."""
         if self._reporter and not self._had_batch:
             raise TrialNotObeyedError(
@@ -174,7 +174,7 @@ class Callback(_Callback):
         """Keep a checkpoint's position until the scheduler is built."""
         self._saved = state_dict
 
-    def _keep_apart(self, trainer: "pl.Trainer") -> None:
+    def _keep_apart(self, trainer: pl.Trainer) -> None:
         """Keep a trial away from the user's files and accounts, and from stopping early."""
         assert self._reporter
         if os.getpid() != self._process:
@@ -201,7 +201,7 @@ def _check_internals(trainer: Any, callback: Callback) -> None:
     common.check_internals("lightning", holds)
 
 
-def _fitted_to(trainer: "pl.Trainer", schedule: Schedule) -> Schedule:
+def _fitted_to(trainer: pl.Trainer, schedule: Schedule) -> Schedule:
     if trainer.fast_dev_run:  # type: ignore[attr-defined]
         return common.fitted(schedule, "", steps=_SMOKE_TEST_TOTAL, steps_per_epoch=1, samples_per_step=1)
     if not trainer.lightning_module.automatic_optimization:
@@ -222,12 +222,12 @@ def _fitted_to(trainer: "pl.Trainer", schedule: Schedule) -> Schedule:
     )
 
 
-def _updates_per_epoch(trainer: "pl.Trainer") -> list[int]:
+def _updates_per_epoch(trainer: pl.Trainer) -> list[int]:
     batches = trainer.num_training_batches
     return [math.ceil(batches / n) for n in _accumulations(trainer)] if math.isfinite(batches) else []
 
 
-def _accumulations(trainer: "pl.Trainer") -> list[int]:
+def _accumulations(trainer: pl.Trainer) -> list[int]:
     """Return the batches in an update for the first epochs; the last value holds from then on."""
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if hasattr(callback, "get_accumulate_grad_batches"):  # GradientAccumulationScheduler, under either name.

@@ -21,11 +21,11 @@ def chart(lines: Sequence[tuple[ArrayLike, ArrayLike]], width: int, height: int 
     """
     fine = sys.stdout.isatty() and "utf" in sys.stdout.encoding.lower()
     columns = max(width - _MARGIN - 1, 10)
-    right, top = (max(float(np.max(line[axis])) for line in lines) or 1 for axis in (0, 1))
+    right, top = (max(float(np.asarray(line[axis]).max()) for line in lines) or 1 for axis in (0, 1))
     cells = np.full((height, columns), " ", dtype=object)
     legend = []
     for (x, y), marker, colour in zip(lines, cycle(_MARKERS), cycle(_COLOURS), strict=False):
-        across = np.linspace(0, np.max(x), 40 * columns)
+        across = np.linspace(0, np.asarray(x).max(), 40 * columns)
         level = np.interp(across, np.asarray(x, float), np.asarray(y, float))
         dot_rows = np.rint((1 - level / top) * (4 * height - 1)).astype(int)
         dot_columns = np.rint(across / right * (2 * columns - 1)).astype(int)

@@ -80,8 +80,8 @@ def forecast(
 
 
 def _with_schedules(
-    found: "Sequence[ss.runs.Run]", texts: Sequence[str], steps_per_epoch: int | None
-) -> "list[tuple[ss.Schedule, ss.runs.Run]]":
+    found: Sequence[ss.runs.Run], texts: Sequence[str], steps_per_epoch: int | None
+) -> list[tuple[ss.Schedule, ss.runs.Run]]:
     if len(texts) != len(found):
         names = ", ".join(run.name for run in found)
         raise ValueError(f"--followed is needed once for each run, in this order: {names}.")
@@ -91,7 +91,7 @@ def _with_schedules(
     ]
 
 
-def _data(law: "Forecaster", names: list[str], ranking: "list[Candidate]") -> dict[str, Any]:
+def _data(law: Forecaster, names: list[str], ranking: list[Candidate]) -> dict[str, Any]:
     return {
         "runs": names,
         "loss": law.loss_name,
@@ -104,7 +104,7 @@ def _data(law: "Forecaster", names: list[str], ranking: "list[Candidate]") -> di
     }
 
 
-def _table(law: "Forecaster", count: int, ranking: "list[Candidate]") -> str:
+def _table(law: Forecaster, count: int, ranking: list[Candidate]) -> str:
     lines = [
         f"Fitted {law.loss_name} of {count} run{'s' * (count > 1)} at peak {law.peak:.3g}, up to {law.longest:,} "
         f"updates; mean miss {law.error:.2g}.",

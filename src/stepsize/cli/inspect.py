@@ -54,17 +54,17 @@ def inspect(
         typer.echo("\n\n".join(map(_report, audits)))
 
 
-def _report(audit: "Audit") -> str:
+def _report(audit: Audit) -> str:
     if len(audit.run.rate) < 2:
         return str(audit)
     drawing, _ = chart([(audit.run.steps, audit.run.rates)], min(shutil.get_terminal_size().columns, 110), height=10)
     return f"{drawing}\n\n{audit}"
 
 
-def _save_picture(audits: "list[Audit]", path: Path) -> None:
+def _save_picture(audits: list[Audit], path: Path) -> None:
     from stepsize.report.runs import RUN_SIZE
 
-    def paint(whole: "Axes") -> None:
+    def paint(whole: Axes) -> None:
         figure = whole.figure
         whole.remove()
         for audit, ax in zip(audits, figure.subplots(len(audits), squeeze=False).flat, strict=True):

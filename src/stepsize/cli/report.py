@@ -39,7 +39,7 @@ def report(
 
 
 def print_result(
-    result: "TuneResult",
+    result: TuneResult,
     as_json: bool,
     command: str | None = None,
     saved: Path | None = None,

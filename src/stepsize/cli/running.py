@@ -84,7 +84,7 @@ def _print_users_traceback(error: Exception) -> bool:
     return True
 
 
-def load_target(text: str, unwatched: Sequence[Path] | None) -> "Target":
+def load_target(text: str, unwatched: Sequence[Path] | None) -> Target:
     """Import FILE.py:FUNCTION."""
     from stepsize.search.commands.target import Target
 
@@ -95,7 +95,7 @@ def load_target(text: str, unwatched: Sequence[Path] | None) -> "Target":
     return target
 
 
-def save_all(result: "TuneResult | RangeTestResult", *paths: Path | None) -> None:
+def save_all(result: TuneResult | RangeTestResult, *paths: Path | None) -> None:
     """Save a result to each file that was asked for."""
     for path in filter(None, paths):
         result.save(path)

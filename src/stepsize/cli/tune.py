@@ -158,7 +158,7 @@ def tune(
         raise typer.Exit(common.Exit.NO_ANSWER)
 
 
-def _read_also(texts: Sequence[str]) -> "dict[str, Setting | None]":
+def _read_also(texts: Sequence[str]) -> dict[str, Setting | None]:
     def number(text: str) -> float | None:
         text = text.strip()
         if text.endswith("%"):
@@ -179,7 +179,7 @@ def _read_also(texts: Sequence[str]) -> "dict[str, Setting | None]":
 
 
 def _check_command(
-    command: "Command", counts_epochs: bool, steps_per_epoch: int | None, recipes: int, parallel: bool
+    command: Command, counts_epochs: bool, steps_per_epoch: int | None, recipes: int, parallel: bool
 ) -> None:
     """Refuse a command that does not fit the other options."""
     from stepsize.search.commands.placeholders import names_in
@@ -196,7 +196,7 @@ def _check_command(
         common.fail(shared_result(command.result_file))
 
 
-def _journal_stem(target: list[str], train: "Command | Target", settings: list[Any]) -> str:
+def _journal_stem(target: list[str], train: Command | Target, settings: list[Any]) -> str:
     """Name a job's journals by its script and a digest. No argument's text gets in, since it may be a secret."""
     from stepsize.search.commands.masking import Masker
     from stepsize.search.journal.identity import digest
@@ -206,13 +206,13 @@ def _journal_stem(target: list[str], train: "Command | Target", settings: list[A
     return f"{re.sub(r'[^A-Za-z0-9_]+', '-', script.stem)[:40]}-{digest([masked, *settings])[:6]}"
 
 
-def _recorded(search: Callable[..., "TuneResult"], journal: Path | None) -> "TuneResult":
+def _recorded(search: Callable[..., TuneResult], journal: Path | None) -> TuneResult:
     if journal:
         typer.echo(f"Recording trials in {journal}", err=True)
     return search(journal=journal)
 
 
-def _resume_or_start(search: Callable[..., "TuneResult"], stem: str) -> "tuple[TuneResult, Path]":
+def _resume_or_start(search: Callable[..., TuneResult], stem: str) -> tuple[TuneResult, Path]:
     """Go on with the job's last search if it is unfinished and still holds. Otherwise start afresh."""
     from stepsize.search.commands.watch import make_home
     from stepsize.search.journal import file
@@ -234,7 +234,7 @@ def _resume_or_start(search: Callable[..., "TuneResult"], stem: str) -> "tuple[T
 
 
 def _finish(
-    result: "TuneResult", command: "Command | None", output: Path | None, report: Path | None, plot: Path | None,
+    result: TuneResult, command: Command | None, output: Path | None, report: Path | None, plot: Path | None,
     as_json: bool,
 ) -> None:  # fmt: skip
     full_run = command.line(result.trial()) if command and result.schedule else None

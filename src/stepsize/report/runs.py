@@ -1,7 +1,7 @@
 """Pictures of logged runs and of forecasts."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from stepsize.schedules import Schedule, picture
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Line: TypeAlias = tuple[NDArray[np.int64], NDArray[np.float64]]
+type Line = tuple[NDArray[np.int64], NDArray[np.float64]]
 
 RUN_SIZE = (7.5, 5.6)
 FORECAST_SIZE = (7.5, 4.8)
@@ -27,8 +27,8 @@ def draw_run(
     schedule: Schedule | None,
     losses: Mapping[str, Line],
     marks: Sequence[tuple[int, str]],
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Draw rates above losses, in the place of `ax`, and mark steps in both. Return the upper axes."""
     top = ax or _new_axes(RUN_SIZE)
     bottom = _split(top) if rates and losses else top
@@ -58,8 +58,8 @@ def draw_run(
 
 
 def draw_forecast(
-    seen: Sequence[Line], forecasts: Mapping[str, Mapping[str, Any]], loss_name: str, ax: "Axes | None" = None
-) -> "Axes":
+    seen: Sequence[Line], forecasts: Mapping[str, Mapping[str, Any]], loss_name: str, ax: Axes | None = None
+) -> Axes:
     """Draw measured losses in grey, under forecasts with the columns `step`, `loss`, `low` and `high`."""
     ax = ax or _new_axes(FORECAST_SIZE)
     legend = {}
@@ -79,13 +79,13 @@ def draw_forecast(
     return ax
 
 
-def _new_axes(size: tuple[float, float]) -> "Axes":
+def _new_axes(size: tuple[float, float]) -> Axes:
     ax = picture.new_axes()
     ax.figure.figure.set_size_inches(size)
     return ax
 
 
-def _split(ax: "Axes") -> "Axes":
+def _split(ax: Axes) -> Axes:
     """Shrink axes to their upper half, and return new ones below."""
     if (place := ax.get_subplotspec()) is None:
         return ax.twinx()
@@ -95,7 +95,7 @@ def _split(ax: "Axes") -> "Axes":
     return ax.figure.add_subplot(halves[1], sharex=ax)
 
 
-def _draw_rates(ax: "Axes", rates: Mapping[str, Line], schedule: Schedule | None) -> None:
+def _draw_rates(ax: Axes, rates: Mapping[str, Line], schedule: Schedule | None) -> None:
     legend = {}
     for name, line in list(rates.items())[:_MOST_LINES]:
         (legend[name],) = ax.plot(*_thinned(line), ".", markersize=5 if len(line[0]) < 300 else 3)
@@ -109,7 +109,7 @@ def _draw_rates(ax: "Axes", rates: Mapping[str, Line], schedule: Schedule | None
     _legend(ax, legend, loc="upper left", bbox_to_anchor=(0, 0))
 
 
-def _draw_losses(ax: "Axes", losses: Mapping[str, Line]) -> None:
+def _draw_losses(ax: Axes, losses: Mapping[str, Line]) -> None:
     legend = {}
     for name, line in list(losses.items())[:_MOST_LINES]:
         (legend[name],) = ax.plot(*_thinned(line), "." if len(line[0]) == 1 else "-", linewidth=1)
@@ -130,7 +130,7 @@ def _thinned(line: Line) -> Line:
     return steps[rows], values[rows]
 
 
-def _legend(ax: "Axes", lines: Mapping[str, Any], **placement: Any) -> None:
+def _legend(ax: Axes, lines: Mapping[str, Any], **placement: Any) -> None:
     """Add a legend whose labels, which come from users' files, are never read as markup."""
     legend = ax.legend(
         list(lines.values()), [name[:80] for name in lines], fontsize="small", frameon=False, **placement

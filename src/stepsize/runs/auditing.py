@@ -47,7 +47,7 @@ class Audit:
             return f"none fits the logged rates within {TOLERANCE:.0%} of the peak"
         return str(self.schedule) + (" (in epochs)" if run.unit == "epoch" else "")
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the rate and the recovered schedule, with the loss below them and the findings marked."""
         from stepsize.report.runs import draw_run
 

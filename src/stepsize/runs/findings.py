@@ -1,9 +1,9 @@
 """What an audit can find."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal
 
-Kind: TypeAlias = Literal["jump", "wrong-clock", "unfinished", "climb", "zero", "spike", "divergence"]
+type Kind = Literal["jump", "wrong-clock", "unfinished", "climb", "zero", "spike", "divergence"]
 
 
 @dataclass(frozen=True)

@@ -49,11 +49,8 @@ class RateChecks:
     def _jumps(self) -> Iterator[Finding]:
         run, trace = self.run, self.trace
         resumes = {resume.step: resume.replayed for resume in run.resumes}
-        at_resume = [
-            row
-            for row in np.searchsorted(trace.steps, [step for step, replayed in resumes.items() if not replayed])
-            if row in trace.jumps and not self._is_one_of_many(row)
-        ]
+        rows = np.searchsorted(trace.steps, [step for step, replayed in resumes.items() if not replayed]).tolist()
+        at_resume = [row for row in rows if row in trace.jumps and not self._is_one_of_many(row)]
         unexplained = [row for row in self._unexplained_jumps() if not resumes.get(int(trace.steps[row]))]
         for row in sorted({*at_resume, *unexplained})[:_MOST_JUMPS]:
             step = int(trace.steps[row])

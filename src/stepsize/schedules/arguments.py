@@ -8,9 +8,9 @@ import difflib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
-Check: TypeAlias = Callable[[str, Any], Any]
+type Check = Callable[[str, Any], Any]
 LARGEST_VALUE = 1e30  # Still finite in float32.
 MOST_ITEMS = 10_000
 
@@ -36,7 +36,7 @@ def number(name: str, value: Any) -> float:
     """Return a finite number that is not negative."""
     try:
         result = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         result = math.nan
     if not 0 <= result <= LARGEST_VALUE:
         raise ValueError(f"{name}={value!r:.80} must be a number from 0 to {LARGEST_VALUE:g}, such as 3e-4.")
@@ -108,9 +108,9 @@ def each(check: Check) -> Check:
     return check_all
 
 
-Number: TypeAlias = Annotated[float, number]
-Positive: TypeAlias = Annotated[float, positive]
-Count: TypeAlias = Annotated[int, count]
-Factor: TypeAlias = Annotated[float, _factor]
-Level: TypeAlias = Annotated[float | str, _level]
-Numbers: TypeAlias = Annotated[Sequence[float], each(number)]
+type Number = Annotated[float, number]
+type Positive = Annotated[float, positive]
+type Count = Annotated[int, count]
+type Factor = Annotated[float, _factor]
+type Level = Annotated[float | str, _level]
+type Numbers = Annotated[Sequence[float], each(number)]

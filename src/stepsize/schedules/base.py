@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, get_args, overload
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, get_args, overload
 
 import numpy as np
 
@@ -22,8 +22,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from numpy.typing import NDArray
 
-ArrayT = TypeVar("ArrayT")
-FAMILIES: dict[str, Callable[..., "Schedule"]] = {}
+FAMILIES: dict[str, Callable[..., Schedule]] = {}
 """Each family enters itself under its name in text and files. This folder knows the families by those names alone."""
 DEEPEST = 32
 _BLOCK = 1024  # Updates evaluated together when one is asked for.
@@ -38,13 +37,13 @@ class Tail(NamedTuple):
 
 
 @cache
-def _checks(family: type["Schedule"]) -> dict[str, arguments.Check]:
+def _checks(family: type[Schedule]) -> dict[str, arguments.Check]:
     """Find the check of each argument in its annotation, which may be optional."""
     return {
         item.name: check
         for item in dataclasses.fields(family)
         for kind in (item.type, *get_args(item.type))
-        for check in getattr(kind, "__metadata__", ())
+        for check in getattr(getattr(kind, "__value__", kind), "__metadata__", ())
         if item.init
     }
 
@@ -130,7 +129,7 @@ class Schedule(ABC):
         return []
 
     @property
-    def momentum(self) -> "Schedule | None":
+    def momentum(self) -> Schedule | None:
         """The schedule of momentum (Adam's β₁) that goes with this one, as in one-cycle."""
         return None
 
@@ -149,9 +148,9 @@ class Schedule(ABC):
     @overload
     def __call__(self, t: float) -> float: ...
     @overload
-    def __call__(self, t: range | list[int]) -> "NDArray[np.float64]": ...
+    def __call__(self, t: range | list[int]) -> NDArray[np.float64]: ...
     @overload
-    def __call__(self, t: ArrayT) -> ArrayT: ...
+    def __call__[ArrayT](self, t: ArrayT) -> ArrayT: ...
     def __call__(self, t: Any) -> Any:
         """Return the rate of update `t`: a float for a number, or an array of the same library."""
         if type(t) is int:
@@ -250,7 +249,7 @@ class Schedule(ABC):
             raise arguments.unknown(f"argument of {type(self).__name__}", min(strange), self.arguments())
         return dataclasses.replace(self, **changes)
 
-    def with_peak(self, peak: float) -> "Schedule":
+    def with_peak(self, peak: float) -> Schedule:
         """Return the same schedule at another peak: every rate is scaled alike."""
         filled = self.with_default_peak(arguments.number("peak", peak))
         if filled.peak == peak:
@@ -259,14 +258,14 @@ class Schedule(ABC):
             raise ValueError(f"{self} is zero throughout, so it has nothing to scale: give it a peak above zero.")
         return filled._rescaled(peak, peak / filled.peak)
 
-    def _rescaled(self, peak: float, factor: float) -> "Schedule":
+    def _rescaled(self, peak: float, factor: float) -> Schedule:
         return self * factor
 
-    def with_default_peak(self, peak: float) -> "Schedule":
+    def with_default_peak(self, peak: float) -> Schedule:
         """Fill in `peak` wherever it was left out."""
         return self
 
-    def extend(self, total: Length, *, at: Length) -> "Schedule":
+    def extend(self, total: Length, *, at: Length) -> Schedule:
         """Lengthen a run that has reached update `at`, keeping every earlier value.
 
         The rate goes on without a jump, and reaches its end value at the new total. A decay that
@@ -274,11 +273,11 @@ class Schedule(ABC):
         """
         return FAMILIES["extended"](self, at, span=self.span).over(total)
 
-    def shrink(self, steps: int) -> "Schedule":
+    def shrink(self, steps: int) -> Schedule:
         """Play the whole schedule in `steps` updates, as the short trials of a search do."""
         return self if steps == self.total else FAMILIES["shrunk"](self).over(steps)
 
-    def __mul__(self, other: "Schedule | float") -> "Schedule":
+    def __mul__(self, other: Schedule | float) -> Schedule:
         if not isinstance(other, Schedule | numbers.Real):
             return NotImplemented
         factor = other if isinstance(other, Schedule) else FAMILIES["constant"](arguments.number("factor", other))
@@ -311,7 +310,7 @@ class Schedule(ABC):
     def __repr__(self) -> str:
         return _write(self, quote='"', prefix="ss.")
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the rate against the update, with Matplotlib."""
         return picture.draw([self], ax)
 

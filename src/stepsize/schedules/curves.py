@@ -9,7 +9,6 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
-from typing import TypeAlias
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from stepsize.schedules.arrays import LARGEST_INT64, NUMPY, Array, Backend
 from stepsize.schedules.lengths import nearest
 from stepsize.schedules.shapes import Fall, as_shape
 
-Curve: TypeAlias = Callable[[Array, Backend], Array]
+type Curve = Callable[[Array, Backend], Array]
 
 
 def value_at(curve: Curve, t: int) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from fractions import Fraction
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
 from stepsize.schedules.arguments import decimal_text, each, unknown
 
@@ -63,9 +63,9 @@ def period(name: str, value: Any) -> int | str:
     return result
 
 
-Length: TypeAlias = Annotated[int | float | str, length]
-Period: TypeAlias = Annotated[int | float | str, period]
-Lengths: TypeAlias = Annotated[Sequence[int | float | str], each(length)]
+type Length = Annotated[int | float | str, length]
+type Period = Annotated[int | float | str, period]
+type Lengths = Annotated[Sequence[int | float | str], each(length)]
 
 
 def is_share(value: Length) -> bool:
@@ -93,11 +93,11 @@ class Span:
         """Return the arguments of `.over` that give this span."""
         return {name: value for name, value in vars(self).items() if value is not None and name != "planned"}
 
-    def inside(self, outer: "Span") -> "Span":
+    def inside(self, outer: Span) -> Span:
         """Take what this span leaves open from the one that encloses it."""
         return replace(outer, **self.given(), planned=outer.planned if self.steps is None else self.planned)
 
-    def phase(self, steps: int | None, planned: int | None = None) -> "Span":
+    def phase(self, steps: int | None, planned: int | None = None) -> Span:
         """Return the span of a phase that lasts `steps` updates."""
         return replace(self, steps=steps, planned=planned)
 

@@ -44,14 +44,14 @@ def sample(schedule: _Plottable, points: int = 2_000) -> tuple[NDArray[np.int64]
     return steps, schedule(steps).astype(np.float64)
 
 
-def new_axes() -> "Axes":
+def new_axes() -> Axes:
     """Open a figure that `pyplot.show()` and notebooks display."""
     from matplotlib import pyplot
 
     return pyplot.subplots(figsize=(7, 3.8), layout="constrained")[1]
 
 
-def tidy(ax: "Axes", x: str, y: str) -> None:
+def tidy(ax: Axes, x: str, y: str) -> None:
     """Label axes in the style of all stepsize's plots."""
     ax.set(xlabel=x, ylabel=y)
     ax.spines[["top", "right"]].set_visible(False)
@@ -64,7 +64,7 @@ def label(schedule: _Plottable) -> str:
     return text if len(text) <= 80 else f"{text[:79]}…"
 
 
-def draw(schedules: Sequence[_Plottable], ax: "Axes | None" = None) -> "Axes":
+def draw(schedules: Sequence[_Plottable], ax: Axes | None = None) -> Axes:
     """Draw schedules on one pair of axes."""
     ax = ax or new_axes()
     for schedule in schedules:
@@ -76,7 +76,7 @@ def draw(schedules: Sequence[_Plottable], ax: "Axes | None" = None) -> "Axes":
     return ax
 
 
-def save(paint: "Callable[[Axes], object]", target: Path | io.StringIO, size: tuple[float, float] = (7, 3.8)) -> None:
+def save(paint: Callable[[Axes], object], target: Path | io.StringIO, size: tuple[float, float] = (7, 3.8)) -> None:
     """Draw on a figure that no window shows, and write it to a file, or as SVG to a buffer."""
     from matplotlib.figure import Figure
 
@@ -85,7 +85,7 @@ def save(paint: "Callable[[Axes], object]", target: Path | io.StringIO, size: tu
     figure.savefig(target, dpi=150, format=None if isinstance(target, Path) else "svg")
 
 
-def svg(paint: "Callable[[Axes], object]", size: tuple[float, float] = (7, 3.8)) -> str:
+def svg(paint: Callable[[Axes], object], size: tuple[float, float] = (7, 3.8)) -> str:
     """Return a drawing as an SVG element."""
     save(paint, buffer := io.StringIO(), size)
     return "<svg" + buffer.getvalue().split("<svg", 1)[1]

@@ -1,14 +1,14 @@
 """The ways to get from one rate to another."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
 import numpy as np
 
 from stepsize.schedules.arguments import unknown
 from stepsize.schedules.arrays import Array
 
-Fall: TypeAlias = Callable[[Array, Array, Any], Array]
+type Fall = Callable[[Array, Array, Any], Array]
 """The height, from 1 down to 0, given the shares of a phase done and left and the array namespace."""
 
 
@@ -82,4 +82,4 @@ def as_shape(name: str, value: Any) -> Shape:
     return _SHAPES[word]
 
 
-ShapeName: TypeAlias = Annotated[str, as_shape]
+type ShapeName = Annotated[str, as_shape]

@@ -84,7 +84,7 @@ class RangeTestResult:
         code = self.schedule and f"schedule = {self.schedule!r}{'' if self.run_steps else '.over(steps)'}"
         return {"conclusive": self.conclusive, "code": code, **vars(self)}
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the loss against the rate, with the suggestion and the bounds."""
         from stepsize.report.tuning import draw_range_test
 

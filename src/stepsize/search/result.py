@@ -123,7 +123,7 @@ class TuneResult:
             "trials": [{**asdict(trial), "diverged": trial.diverged} for trial in self.trials],
         }
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the score against the peak at each length, with the recommendation."""
         from stepsize.report.tuning import draw_valleys
 

@@ -120,7 +120,7 @@ class Settings:
         return data | {"also": [asdict(each) for each in self.also]}
 
     @classmethod
-    def from_data(cls, data: dict[str, Any]) -> "Settings":
+    def from_data(cls, data: dict[str, Any]) -> Settings:
         """Read the settings from a journal."""
         also = tuple(Dimension(**each) for each in data.get("also", ()))
         return cls(**{**data, "recipes": tuple(map(from_data, data["recipes"])), "also": also})

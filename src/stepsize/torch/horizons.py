@@ -39,7 +39,7 @@ class HorizonResult:
         """The updates spent, as a share of what separate runs would take."""
         return self.updates / sum(self.scores)
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the final score against the length."""
         from stepsize.report.tuning import draw_horizons
 

@@ -8,12 +8,11 @@ meant to fall, which a GAN's or a policy's is not, so it is reported and never e
 import math
 import re
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-Floats: TypeAlias = NDArray[np.float64]
+type Floats = NDArray[np.float64]
 
 FEWEST_LOSSES = 6
 """A shorter curve has no shape to judge."""

@@ -86,7 +86,7 @@ def score_of(returned: Any, metric: str | None) -> float:
         returned = returned[metric or next(iter(returned))]
     try:
         return float(returned.item() if hasattr(returned, "item") else returned)
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         raise TypeError(f"train() returned {returned!r:.80}: return one number, or a dict with metric=.") from None
 
 

@@ -7,13 +7,13 @@ import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
-from typing import Any, TypeAlias
+from typing import Any
 
 from stepsize.trials import breakdown
 from stepsize.trials.record import Outcome, outcome_of
 from stepsize.trials.trial import Trial, TrialNotObeyedError, TrialStopped
 
-Train: TypeAlias = Callable[[Trial], Any]
+type Train = Callable[[Trial], Any]
 HARMLESS_PEAK = 2e-10
 """An error that persists down to here is a bug, and its traceback is shown."""
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from importlib import import_module
 from pathlib import Path
-from typing import Any, SupportsFloat, TypeAlias
+from typing import Any, SupportsFloat
 
 from stepsize.schedules import Schedule, parse
 from stepsize.trials import breakdown
@@ -17,7 +17,7 @@ LOG = "log.txt"
 _SKIPPED_UPDATES = 32  # It also skips some updates while its loss scale settles.
 # It knows the frameworks, which this layer does not. Every process that runs a trial needs it, adapter or no adapter.
 _SHIELD = "stepsize.adapting.shield"
-_running: ContextVar["Trial | None"] = ContextVar("trial", default=None)
+_running: ContextVar[Trial | None] = ContextVar("trial", default=None)
 
 
 class TrialStopped(Exception):
@@ -171,7 +171,7 @@ class Trial:
         return f"Trial({self._schedule!r}, seed={self.seed}{f', values={self._values}' * bool(self._values)})"
 
 
-ScheduleLike: TypeAlias = Schedule | str | Mapping[str, Any] | Trial
+type ScheduleLike = Schedule | str | Mapping[str, Any] | Trial
 """What schedulers and adapters accept."""
 
 

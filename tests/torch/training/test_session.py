@@ -110,7 +110,7 @@ def test_an_error_after_a_blow_up_is_divergence(likelihood):
     def watched(model, batch):
         try:
             return likelihood(model, batch)
-        except (RuntimeError, ValueError):
+        except RuntimeError, ValueError:
             errors.append(None)
             raise
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,9 +15,7 @@ from stepsize.runs.recovery.trace import Trace
 from stepsize.runs.run import Floats, Ints, Run, Series
 from stepsize.schedules import Schedule, constant, parse
 
-Source: TypeAlias = (
-    Run | str | os.PathLike[str] | tuple[Schedule | str, Run] | tuple[Schedule | str, ArrayLike, ArrayLike]
-)
+type Source = Run | str | os.PathLike[str] | tuple[Schedule | str, Run] | tuple[Schedule | str, ArrayLike, ArrayLike]
 
 LONGEST_RUN = 20_000_000
 PEAK_TOLERANCE = 0.05

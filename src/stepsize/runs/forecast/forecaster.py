@@ -148,7 +148,7 @@ class Forecaster:
         columns = zip(("step", "loss", "low", "high"), (steps, forecast.losses, *forecast.band), strict=True)
         return {name: values.tolist() for name, values in columns}
 
-    def plot(self, schedules: Iterable[Schedule | str] = (), ax: "Axes | None" = None) -> "Axes":
+    def plot(self, schedules: Iterable[Schedule | str] = (), ax: Axes | None = None) -> Axes:
         """Draw the fitted runs, and the forecast of each schedule with its band."""
         from stepsize.report.runs import draw_forecast
 

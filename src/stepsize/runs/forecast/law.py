@@ -92,4 +92,5 @@ def _bin_edges(drops: Floats, steps: Ints) -> Ints:
 
 
 def _bin_sums(values: Floats, edges: Ints) -> Floats:
-    return np.diff(np.concatenate([[0], np.cumsum(values)])[edges], axis=1)
+    sums: Floats = np.diff(np.concatenate([[0], np.cumsum(values)])[edges], axis=1)
+    return sums

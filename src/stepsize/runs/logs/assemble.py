@@ -103,7 +103,7 @@ def _rate_columns(table: Table, asked: str | None) -> list[str]:
     return [name for name in found if len(table.counts(name))]  # Not a word, such as an lr_scheduler's name.
 
 
-def _rates(table: Table, column: str) -> "pd.Series[float]":
+def _rates(table: Table, column: str) -> pd.Series[float]:
     rates = table.numbers(column).dropna()
     if len(odd := rates[(rates < -1e-12) | (rates > _LARGEST_RATE)]):
         raise ValueError(
@@ -114,9 +114,7 @@ def _rates(table: Table, column: str) -> "pd.Series[float]":
     return rates.clip(lower=0)
 
 
-def _losses(
-    table: Table, asked: str | None
-) -> "tuple[tuple[str, pd.Series[float]] | None, dict[str, pd.Series[float]]]":
+def _losses(table: Table, asked: str | None) -> tuple[tuple[str, pd.Series[float]] | None, dict[str, pd.Series[float]]]:
     """Return the training loss, with its name, and the validation losses. A loss named by hand is the only one."""
     if asked is not None:
         column = _named(table, "loss", asked)
@@ -132,11 +130,11 @@ def _losses(
     return (column_or_none, _measured(table, column_or_none)) if column_or_none else None, validation
 
 
-def _sum(parts: "dict[str, pd.Series[float]]") -> "tuple[str, pd.Series[float]]":
+def _sum(parts: dict[str, pd.Series[float]]) -> tuple[str, pd.Series[float]]:
     return " + ".join(parts), pd.concat(parts, axis=1, join="inner").sum(axis=1, skipna=False)
 
 
-def _measured(table: Table, column: str) -> "pd.Series[float]":
+def _measured(table: Table, column: str) -> pd.Series[float]:
     """Return a loss, without NaNs that only pad the rows between its measurements."""
     values = table.numbers(column)
     finite = np.flatnonzero(values.notna().to_numpy())

@@ -21,7 +21,7 @@ _MOST_STEPS_BACK = 0.2  # With more, the rows were sorted by something else, not
 class Clock:
     """The step of every row that has one."""
 
-    steps: "pd.Series[int]"
+    steps: pd.Series[int]
     unit: Literal["update", "epoch"]
     steps_per_epoch: float | None
     lead: int = 0
@@ -48,7 +48,7 @@ class Clock:
         return cls(steps, "update", steps_per_epoch or _epoch_length(steps[epochs.index], epochs))
 
     @classmethod
-    def _of_epochs(cls, epochs: "pd.Series[float]", name: str, steps_per_epoch: int | None) -> Self:
+    def _of_epochs(cls, epochs: pd.Series[float], name: str, steps_per_epoch: int | None) -> Self:
         advice = "give steps_per_epoch= (--steps-per-epoch)"
         if not steps_per_epoch:
             return cls(_whole(epochs, name, advice), "epoch", None)
@@ -57,13 +57,13 @@ class Clock:
         finished = epochs + (epochs.min() == 0)  # Keras and timm count from 0, Ultralytics from 1.
         return cls(_whole(finished * steps_per_epoch, name, advice), "update", steps_per_epoch, steps_per_epoch)
 
-    def series(self, name: str, values: "pd.Series[float]") -> Series:
+    def series(self, name: str, values: pd.Series[float]) -> Series:
         """Place a column's values on the clock. A step logged again replaces its first try and all that followed."""
         _, steps, logged = self._in_order(values)
         kept = _not_overwritten(steps)
         return Series(name, steps[kept], logged[kept])
 
-    def resumes(self, rates: "pd.Series[float]", reopened: list[int]) -> tuple[Resume, ...]:
+    def resumes(self, rates: pd.Series[float], reopened: list[int]) -> tuple[Resume, ...]:
         """Find where the steps go back, or the file was opened again."""
         rows, steps, logged = self._in_order(rates)
         kept = _not_overwritten(steps)
@@ -78,7 +78,7 @@ class Clock:
                 resumes.append(Resume(int(steps[at]), replayed))
         return tuple(resumes)
 
-    def _in_order(self, values: "pd.Series[float]") -> tuple[Ints, Ints, Floats]:
+    def _in_order(self, values: pd.Series[float]) -> tuple[Ints, Ints, Floats]:
         steps = self.steps.reindex(values.index)
         if steps.isna().all():  # Rows of validation often carry no step: they belong to the one before.
             steps = self.steps.reindex(values.index, method="ffill")
@@ -104,7 +104,7 @@ def _not_overwritten(steps: Ints) -> Mask:
     return steps < lowest_later[: len(steps)]
 
 
-def _whole(counts: "pd.Series[float]", name: str, advice: str) -> "pd.Series[int]":
+def _whole(counts: pd.Series[float], name: str, advice: str) -> pd.Series[int]:
     if counts.empty:
         raise ValueError(f"The column {name!r} holds no numbers: name the column of steps with step= (--step).")
     counts = counts[counts != -1]  # Some loops log an evaluation before the first step.
@@ -121,7 +121,7 @@ def _start_again_each_epoch(steps: Ints, epochs: Floats) -> bool:
     return bool(new_epoch.any() and not (epochs % 1).any() and np.mean(np.diff(steps)[new_epoch] < 0) > 0.5)
 
 
-def _epoch_length(steps: "pd.Series[int]", epochs: "pd.Series[float]") -> float | None:
+def _epoch_length(steps: pd.Series[int], epochs: pd.Series[float]) -> float | None:
     """Return the slope of steps against epochs, without the last epoch, which may be cut short."""
     ends = steps.groupby(epochs).max().iloc[:-1]
     if len(ends) < 2:

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from typing import Literal, TypeAlias
+from typing import Literal
 
-Role: TypeAlias = Literal["step", "epoch", "rate", "loss", "loss part", "validation", "run", "key", "value"]
+type Role = Literal["step", "epoch", "rate", "loss", "loss part", "validation", "run", "key", "value"]
 
 _LR = "(lr|learning ?rate)"
 _TRAIN = "(train|training|trn|tr)"

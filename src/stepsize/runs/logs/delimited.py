@@ -119,7 +119,7 @@ def _ends_half_written(body: str, separator: str, width: int) -> bool:
     return False
 
 
-def _parse(body: str, separator: str, width: int, table: Table) -> "pd.DataFrame":
+def _parse(body: str, separator: str, width: int, table: Table) -> pd.DataFrame:
     # Two spare columns catch rows that are too long, which pandas would shift or cut without a word.
     spare = [width, width + 1]
     try:

@@ -23,7 +23,7 @@ _MOST_LISTED = 40
 class Table:
     """Columns of cells. Each is indexed by its row in the file, and holds only the rows that have a value."""
 
-    columns: "dict[str, pd.Series]"
+    columns: dict[str, pd.Series]
     decimal: str = "."
     planned: int | None = None
     reopened: list[int] = field(default_factory=list)
@@ -38,7 +38,7 @@ class Table:
         """List the columns, for a message."""
         return listing(list(self.columns))
 
-    def numbers(self, name: str) -> "pd.Series[float]":
+    def numbers(self, name: str) -> pd.Series[float]:
         """Return a column as numbers."""
         cells = self.columns[name]
         numbers, unreadable = self._parse(cells)
@@ -49,7 +49,7 @@ class Table:
             )
         return numbers
 
-    def counts(self, name: str) -> "pd.Series[float]":
+    def counts(self, name: str) -> pd.Series[float]:
         """Return a column of steps or epochs. A row with a word there, such as a total, is left out."""
         cells = self.columns[name]
         if not pd.api.types.is_numeric_dtype(cells):
@@ -61,13 +61,13 @@ class Table:
                     cells = cells.mask(grouped, cells[grouped].str.replace(r"\D", "", regex=True))
                 cells = cells.str.replace(r"(?<=\d)\s*/\s*\d+$", "", regex=True)  # "3/100"
         numbers = self._parse(cells)[0]
-        return numbers[np.isfinite(numbers)]
+        return numbers[numbers.abs() < np.inf]
 
-    def _parse(self, cells: "pd.Series") -> "tuple[pd.Series[float], pd.Index]":
+    def _parse(self, cells: pd.Series) -> tuple[pd.Series[float], pd.Index]:
         """Return the numbers among the cells, and the rows of the cells that are neither number nor blank."""
         try:
             return cells.astype(float), cells.index[:0]
-        except (ValueError, TypeError, OverflowError):
+        except ValueError, TypeError, OverflowError:
             text = cells.astype(str)
         numbers = pd.to_numeric(text.str.replace(self.decimal, "."), errors="coerce").astype(float)
         odd = text[numbers.isna()].str.strip()

@@ -51,7 +51,7 @@ class Fit:
         except ValueError:
             return np.inf
 
-    def improved(self) -> "Fit":
+    def improved(self) -> Fit:
         """Move the free values to their least squares."""
         template, trace = self.template, self.trace
         if not template.free:
@@ -77,7 +77,7 @@ class Fit:
             best = least_squares(misses, guess, bounds=(0, np.inf), diff_step=1e-5, max_nfev=_MOST_ROUNDS, gtol=1e-12)
         return Fit(replace(template, free=values(best.x)), trace)
 
-    def rounded(self, planned: int | None) -> "Fit":
+    def rounded(self, planned: int | None) -> Fit:
         """Fix each value in turn at the plainest number that fits about as well."""
         allowed = max(min(3 * self.error, _LAG_ERROR), 1.1 * self.error, self.trace.precision)
         fit = self
@@ -92,7 +92,7 @@ class Fit:
                     break
         return fit
 
-    def _with(self, name: str, value: float) -> "Fit":
+    def _with(self, name: str, value: float) -> Fit:
         family, free, known = self.template.family, dict(self.template.free), self.template.known
         del free[name]
         return Fit(Template(family, free, known | {name: value}), self.trace)

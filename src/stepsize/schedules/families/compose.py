@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import accumulate, pairwise
 from operator import mul
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
 from stepsize.schedules.arguments import LARGEST_VALUE, Number, each
 from stepsize.schedules.base import DEEPEST, Schedule, Tail
@@ -29,8 +29,8 @@ def _parts(name: str, value: Any) -> Any:
     return parts
 
 
-Part: TypeAlias = Annotated[Schedule, _part]
-Parts: TypeAlias = Annotated[Sequence[Schedule], _parts]
+type Part = Annotated[Schedule, _part]
+type Parts = Annotated[Sequence[Schedule], _parts]
 
 
 def within(part: Schedule, span: Span) -> Schedule:

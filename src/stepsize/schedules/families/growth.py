@@ -91,9 +91,9 @@ class Growth(Schedule):
         peak = original.peak or 0
         with np.errstate(divide="ignore", over="ignore"):
             wanted = first * (peak / original(np.arange(original.total or 0))) ** (1 / EXPONENTS[self.optimizer])
-        wanted = np.floor(wanted.clip(first, self.largest) / self.multiple_of + 0.5).astype(np.int64) * self.multiple_of
-        wanted[: original.warmup_steps] = first
-        return _stages(wanted, first)
+        sizes = np.floor(wanted.clip(first, self.largest) / self.multiple_of + 0.5).astype(np.int64) * self.multiple_of
+        sizes[: original.warmup_steps] = first
+        return _stages(sizes, first)
 
     def _by_samples(self, curve: Curve) -> Curve:
         """Read a curve of the original run at the update that had seen as many samples."""
@@ -111,7 +111,7 @@ class Growth(Schedule):
 
         return held(retimed, self.total, lambda _: value_at(curve, self._original.total or 0))
 
-    def _as(self, kind: type["Growth"]) -> Any:
+    def _as(self, kind: type[Growth]) -> Any:
         return kind(**self.arguments())
 
     @property

@@ -5,14 +5,14 @@ import numbers
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, get_args
 
 from stepsize.schedules import Schedule
 from stepsize.schedules.arguments import unknown
 from stepsize.search.also.runs import longest_warmup, own_warmup
 from stepsize.search.model.surface.prior import Axis
 
-Scale: TypeAlias = Literal["ratio", "complement", "linear"]
+type Scale = Literal["ratio", "complement", "linear"]
 MOST_SETTINGS = 8
 _ROLES = {
     "decay": r"(\w+_)?(weight_?decay|wd|l2)",
@@ -58,7 +58,7 @@ class Setting:
     role: str | None = field(default=None, repr=False)
 
 
-Also: TypeAlias = Mapping[str, float | Setting | None] | Iterable[str]
+type Also = Mapping[str, float | Setting | None] | Iterable[str]
 """Today's values by name. A name alone will do where stepsize can see the value."""
 
 
@@ -150,8 +150,8 @@ def _setting(name: str, given: float | Setting | None, recipes: tuple[Schedule, 
     for number in (setting.value, *(bound for bound in (setting.low, setting.high) if bound is not None)):
         if isinstance(number, bool) or not (isinstance(number, numbers.Real) and math.isfinite(number)):
             raise TypeError(f"Only numbers can be tuned, and {name} has {number!r:.40}: run a search for each choice.")
-    if setting.scale not in (None, *get_args(Scale)):
-        raise ValueError(f"The scale of {name} is {setting.scale!r}: use one of {', '.join(get_args(Scale))}.")
+    if setting.scale not in (None, *(scales := get_args(Scale.__value__))):
+        raise ValueError(f"The scale of {name} is {setting.scale!r}: use one of {', '.join(scales)}.")
     if setting.role not in (None, *(roles := [*_ROLES.keys() - {"warmup"}, "other"])):
         raise unknown(f"role of {name}", setting.role, roles)
     return setting

@@ -9,11 +9,10 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import TypeAlias
 
 import msgspec
 
-Stamp: TypeAlias = tuple[int, int]
+type Stamp = tuple[int, int]
 """A file's size and the time of its last change."""
 
 MOST_ENTRIES = 50_000
@@ -70,7 +69,7 @@ class Inventory(msgspec.Struct):
     """All entries but the files."""
 
     @classmethod
-    def of(cls, root: Path, unwatched: Collection[str], also: Collection[str]) -> "Inventory":
+    def of(cls, root: Path, unwatched: Collection[str], also: Collection[str]) -> Inventory:
         """List a folder, without the `unwatched` paths, and with some files that may lie outside it."""
         self = cls(str(root))
         waiting, visited = deque([""]), {root}

@@ -46,7 +46,7 @@ def _from_table(path: Path, metric: str) -> float:
     return scores[0]
 
 
-def _last_value(table: "Table", name: str) -> float:
+def _last_value(table: Table, name: str) -> float:
     """Return a column's last value, or NaN if a later row should have had one: pandas writes NaN as an empty cell."""
     from stepsize.runs.logs import columns
 

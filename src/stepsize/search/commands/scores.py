@@ -68,7 +68,7 @@ class _Candidate:
             return share if abs(100 * share - float(found[3])) <= 1 else None
         return None
 
-    def rival(self) -> "_Candidate | None":
+    def rival(self) -> _Candidate | None:
         found = _RIVAL.match(self.line, self.end) if self.share() is None else None
         return _Candidate(self.line, *found.span("value")) if found else None
 

@@ -25,7 +25,7 @@ class Target:
         self._watch = Watch(Path.cwd(), self.entry_files, unwatched)
 
     @classmethod
-    def parse(cls, text: str, unwatched: Sequence[Path] = ()) -> "Target":
+    def parse(cls, text: str, unwatched: Sequence[Path] = ()) -> Target:
         """Read `FILE.py:FUNCTION`, without running the file."""
         file, _, name = text.rpartition(":")
         if not (file.endswith(".py") and name.isidentifier()):

@@ -9,15 +9,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from stepsize.extras import needs
 
-T = TypeVar("T")
 _TOKEN = secrets.token_hex(32)  # One for the process, since Ray may remember it after a shutdown.
 
 
-def _call(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+def _call[T](function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     return function(*args, **kwargs)
 
 
@@ -106,7 +105,7 @@ class RayExecutor(Executor):
         self.width = max(room, 1)
         self._remote = self._ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=0)(_call)
 
-    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+    def submit[T](self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """Start `function` as a task."""
         self._tasks.append(task := self._remote.remote(function, *args, **kwargs))
         future: Future[T] = Future()

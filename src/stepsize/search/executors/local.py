@@ -8,16 +8,15 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 
 
 class ThisProcess(Executor):
     """Runs each call as it is submitted, so debuggers and Ctrl-C work as usual."""
 
-    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+    def submit[T](self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """Run `function` now."""
         future: Future[T] = Future()
         try:
@@ -76,7 +75,7 @@ class LocalWorkers(Executor):
         env = self._environments[slot]
         return loky.ProcessPoolExecutor(1, env=env, initializer=_die_with, initargs=(os.getpid(),))
 
-    def _run(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    def _run[T](self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         slot = self._free.get()
         try:
             result: T = self._processes[slot].submit(function, *args, **kwargs).result()
@@ -87,7 +86,7 @@ class LocalWorkers(Executor):
             self._free.put(slot)
         return result
 
-    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+    def submit[T](self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """Run `function` on the next free worker."""
         return self._waiters.submit(self._run, function, *args, **kwargs)
 

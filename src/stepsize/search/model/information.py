@@ -77,7 +77,7 @@ def farther(posterior: TrialPosterior, chance: float, bounds: tuple[float, float
         return None
     outward = 1 if best == tried.max() else -1
     beyond = outward * (posterior.draws["place"] - best)
-    stride = min(max(float(np.quantile(beyond, 0.9)), np.ptp(tried) / 2, 1.0), _LONGEST_STRIDE)
+    stride = min(max(float(np.quantile(beyond, 0.9)), float(np.ptp(tried)) / 2, 1.0), _LONGEST_STRIDE)
     octave = float(np.clip(best + outward * stride, *bounds))
     return octave if np.mean(beyond > 0) >= chance and abs(octave - best) > 0.5 else None
 

@@ -83,7 +83,7 @@ class Planner:
     def next_round(self, posterior: TrialPosterior, left: float) -> list[Step]:
         """Return the next trials, all of one length; none at the end."""
         trials = posterior.trials
-        steps, tried = self._steps_at(trials.lengths.max()), int(np.sum(trials.rung == trials.rung.max()))
+        steps, tried = self._steps_at(posterior.anchor[0]), int(np.sum(trials.rung == trials.rung.max()))
         longer = self.ladder(steps, left)
         room = min(int(left // (steps + self.overhead)), self._most_a_rung - tried)
         if control := self._control(posterior, left if longer else left - room * (steps + self.overhead)):

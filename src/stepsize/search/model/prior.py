@@ -22,14 +22,13 @@ the costliest rung so far. Rates are in octaves, and changes are for each doubli
 import math
 from functools import cache
 from importlib import resources
-from typing import TypeAlias
 
 import msgspec
 import numpy as np
 
 from stepsize.search.model.observations import Floats, Job
 
-Parameters: TypeAlias = dict[str, Floats]
+type Parameters = dict[str, Floats]
 """Draws of each parameter by name."""
 
 

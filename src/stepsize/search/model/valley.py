@@ -29,7 +29,7 @@ class Valleys(NamedTuple):
     left: Floats
     right: Floats
 
-    def rows(self, index: Ints) -> "Valleys":
+    def rows(self, index: Ints) -> Valleys:
         """Return the valleys of these rungs."""
         place, edge, wall, bowl = (part[index] for part in self[:4])
         return Valleys(place, edge, wall, bowl, self.left, self.right)

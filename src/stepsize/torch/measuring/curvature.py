@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -17,7 +17,7 @@ from stepsize.torch.measuring.objective import Objective, measuring
 from stepsize.torch.measuring.stability import Dynamics
 from stepsize.torch.training.loop import Loss
 
-_Solver: TypeAlias = Callable[[Callable[[Tensor], Tensor], Tensor], Eigenvalue]
+type _Solver = Callable[[Callable[[Tensor], Tensor], Tensor], Eigenvalue]
 _USUAL_BATCHES = 16
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from stepsize.torch.measuring.objective import Objective, dot, measuring
 from stepsize.torch.training.batches import samples_in
 from stepsize.torch.training.loop import Loss
 
-_Floats: TypeAlias = NDArray[np.float64]
+type _Floats = NDArray[np.float64]
 _USUAL_BATCHES = 64
 _FEWEST_BATCHES = 4
 

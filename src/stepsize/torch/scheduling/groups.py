@@ -1,11 +1,11 @@
 """Reading and writing the settings of an optimizer's parameter groups."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-Group: TypeAlias = dict[str, Any]
+type Group = dict[str, Any]
 
 
 def write(group: dict[Any, Any], key: str | int, value: float) -> None:

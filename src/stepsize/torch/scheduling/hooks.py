@@ -37,7 +37,7 @@ class Attachment:
         self._counts_updates = False
 
     @classmethod
-    def of(cls, optimizer: Optimizer) -> "Attachment":
+    def of(cls, optimizer: Optimizer) -> Attachment:
         """Return an optimizer's hooks, adding them if it has none."""
         optimizer = innermost(optimizer)
         return present if isinstance(present := optimizer.add_param_group, cls) else cls(optimizer)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -12,7 +12,7 @@ from stepsize.schedules.arguments import unknown
 from stepsize.torch.scheduling.groups import Group
 from stepsize.trials.trial import ScheduleLike, schedule_of
 
-GroupSchedules: TypeAlias = ScheduleLike | Sequence[ScheduleLike] | Mapping[Any, ScheduleLike]
+type GroupSchedules = ScheduleLike | Sequence[ScheduleLike] | Mapping[Any, ScheduleLike]
 
 ADDED_LATE = "added_late"
 """The key that marks a group added during the run. It travels with the optimizer's state."""

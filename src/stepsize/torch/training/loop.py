@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,8 @@ from stepsize.schedules import arguments
 from stepsize.torch.training.batches import NO_BATCHES
 from stepsize.torch.training.optimizers import check_follows_rate
 
-Loss: TypeAlias = Callable[[Any, Any], Tensor]
-Optimizers: TypeAlias = Optimizer | Sequence[Optimizer]
+type Loss = Callable[[Any, Any], Tensor]
+type Optimizers = Optimizer | Sequence[Optimizer]
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import distributed, nn
@@ -10,8 +10,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from stepsize.trials.running import Train, TrialFailedError
 from stepsize.trials.trial import Trial, TrialStopped
-
-T = TypeVar("T")
 
 
 def _run_together(train: Train, trial: Trial) -> Any:
@@ -48,7 +46,7 @@ class Ranks:
         """Return whether something holds in any process."""
         return self.mean(here) > 0
 
-    def lead_or_follow(self, train: Train, search: Callable[[Train], T]) -> T:
+    def lead_or_follow[T](self, train: Train, search: Callable[[Train], T]) -> T:
         """Run `search` in the first process, and its trials in all.
 
         The others only follow, so their clocks, journals and Ctrl-C cannot lead to different trials. A process

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,12 +24,11 @@ from stepsize.trials.record import score_of
 from stepsize.trials.running import is_passing_failure
 from stepsize.trials.trial import TrialStopped
 
-T = TypeVar("T")
 _MOST_SKIPS_IN_A_ROW = 64
 
 
 @contextmanager
-def training(loop: Loop, seed: int) -> Iterator["Session"]:
+def training(loop: Loop, seed: int) -> Iterator[Session]:
     """Train from the present state, and put everything back afterwards."""
     objects, sources = _state_of(loop)
     with untouched(*objects, sources=sources) as saved, torch.enable_grad():
@@ -194,7 +193,7 @@ class Session:
                 stack.enter_context(saved.writes.watching())
         return stack
 
-    def _judged(self, call: Callable[[], T], *, repeatable: bool = True) -> T:
+    def _judged[T](self, call: Callable[[], T], *, repeatable: bool = True) -> T:
         """Return what a call does. If it raises because the run has blown up, stop the run."""
         try:
             return call()

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.module_tracker import ModuleTracker
 from torch.utils.weak import WeakIdKeyDictionary
 
-Memory: TypeAlias = UntypedStorage | Tensor
+type Memory = UntypedStorage | Tensor
 """What a write lands in: a storage, which views and `.data` share, or a tensor that has none, such as a sparse one."""
 
 # Watching costs microseconds an operation. That is much for a model under this size, and little for one above it.

@@ -98,7 +98,8 @@ class Surface:
     def __init__(self, axes: Sequence[Axis], ground: Ground, lengths: Floats, points: Floats, scores: Floats) -> None:
         self.axes, self.ground, self.lengths, self.points = tuple(axes), ground, lengths, points
         above = _above_the_floor(lengths, scores, ground.depth)
-        self.unit = math.hypot(priors().unit * ground.depth, min(np.median(np.abs(above)), ground.depth / 4) / 2)
+        usual = float(np.median(np.abs(above)))
+        self.unit = math.hypot(priors().unit * ground.depth, min(usual, ground.depth / 4) / 2)
         self.heights = np.arcsinh(above / self.unit)
         self._roles = [priors().peak, *(priors().roles[axis.role] for axis in axes)]
         self._cases = _cases(self._roles)
@@ -186,7 +187,7 @@ def _cases(roles: Sequence[Role]) -> _Cases:
     spreads = known.spreads
     sizes = np.exp(spreads.overall * overall + spreads.own * np.array([own[0] / 2, *own[1:]])).T
     size, bowl, reach = (np.array([getattr(role, name) for role in roles]) for name in ("size", "bowl", "reach"))
-    is_off = (special.ndtr(mistaken).T < known.mistakes.chance) & (np.arange(len(roles)) > 0)
+    is_off = (known.mistakes.chance > special.ndtr(mistaken).T) & (np.arange(len(roles)) > 0)
     return _Cases(
         variances=(sizes * size) ** 2,
         # A bowl whose bottom is not at the user's value is one that is, plus a slope.
