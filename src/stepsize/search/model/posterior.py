@@ -108,7 +108,7 @@ class TrialPosterior(Posterior):
         rungs, advised = self.likelihood.valleys(self.draws), self.advice(*bounds).octave
         octaves = np.median(np.minimum(rungs.place + priors().forecast.shift, rungs.edge - _SAFETY), axis=1)
         shorter = self.trials.rung_lengths < 0
-        lengths, octaves = np.append(self.trials.rung_lengths[shorter], 0), np.append(octaves[shorter], advised)
+        lengths, octaves = np.array([[*self.trials.rung_lengths[shorter], 0], [*octaves[shorter], advised]])
         overfitting = np.maximum(lengths[:, None] - self.anchor[0] - self.draws["onset"], 0).mean(1)
         return Ground(self.job.steps, lengths, octaves.clip(*bounds), overfitting, self.trials.unit)
 

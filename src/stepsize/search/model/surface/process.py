@@ -51,10 +51,11 @@ class Ground(NamedTuple):
 
 
 class _Cases(NamedTuple):
-    """A row for each case. The first three have a column for the peak and each setting."""
+    """A row for each case. The first four have a column for the peak and each setting."""
 
     variances: Floats
     slopes: Floats
+    tilts: Floats
     bowls: Floats
     joint: Floats
     noise: Floats
@@ -190,8 +191,9 @@ def _cases(roles: Sequence[Role]) -> _Cases:
     is_off = (known.mistakes.chance > special.ndtr(mistaken).T) & (np.arange(len(roles)) > 0)
     return _Cases(
         variances=(sizes * size) ** 2,
-        # A bowl whose bottom is not at the user's value is one that is, plus a slope.
-        slopes=(known.slope * sizes * size) ** 2 + is_off * (2 * sizes * bowl * reach * known.mistakes.octaves) ** 2,
+        slopes=(known.slope * sizes * size) ** 2,
+        # A bowl whose bottom is not at the user's value is one that is, plus a slope that lasts as the bowl does.
+        tilts=is_off * (2 * sizes * bowl * reach * known.mistakes.octaves) ** 2,
         bowls=sizes * bowl,
         joint=(known.joint * np.exp(spreads.overall * overall + spreads.own * joint)) ** 2,
         noise=(known.noise * np.exp(spreads.noise * noise)) ** 2,
@@ -207,7 +209,8 @@ def _kernel(left: _Features, right: _Features, cases: _Cases) -> Floats:
     effects += cases.joint[:, None, None] * _matern(squares.sum(0))
     ages, columns = np.unique(right.ages, return_inverse=True)
     in_time = _matern(((left.ages[:, None] - ages) / cases.lasting[:, None, None]) ** 2)[..., columns]
-    kernel: Floats = np.outer(left.scales, right.scales) * in_time * effects
+    lasting = cases.tilts[:, None] * left.places @ right.places.T
+    kernel: Floats = np.outer(left.scales, right.scales) * (in_time * effects + lasting)
     return kernel
 
 
