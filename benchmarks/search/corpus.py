@@ -35,8 +35,12 @@ class Stored:
     usual: float
     """The default rate of the job's optimizer."""
     runs: dict
-    sweeps: list
+    sweeps: list = ()
     """The losses of a range test, for each seed."""
+    fixed: float = 0.0
+    """The seconds to start and score a run."""
+    pace: float = 0.0
+    """The seconds of an update."""
 
     @property
     def sign(self):
@@ -104,11 +108,11 @@ class Stored:
                 for trial in trials:
                     row = self.row(trial.steps, seed, math.log2(trial.peak))
                     seconds = 100 * (start_up + (1 - start_up) * trial.steps / self.steps)
-                    search.tell(trial, _outcome(row, trial.steps, seconds, reports))
+                    search.tell(trial, outcome(row, trial.steps, seconds, reports))
             return search.result()
 
 
-def _outcome(row, steps, seconds, reports):
+def outcome(row, steps, seconds, reports=True):
     """A run that diverged is charged in full, although a live one would often stop early."""
     losses = row[LOSSES].tolist()
     is_stopped = reports and any(is_lost([row[FIRST], *losses[:end]], 3) for end in range(len(losses) + 1))
@@ -127,10 +131,10 @@ def _between(first, second, share):
 
 
 @cache
-def load():
+def load(folder=FOLDER):
     """Return all stored jobs by name."""
     stored = {}
-    for path in sorted(FOLDER.glob("*.csv")):
+    for path in sorted(folder.glob("*.csv")):
         about, _, *lines = path.read_text().splitlines()
         runs = defaultdict(lambda: defaultdict(dict))
         for steps, octave, seed, *values in csv.reader(lines):

@@ -19,7 +19,8 @@ import numpy as np
 from scipy import optimize
 
 from benchmarks.search import corpus, language_models
-from stepsize.search import evidence, ranging
+from stepsize.search import ranging
+from stepsize.search.judging import evidence
 from stepsize.search.model.likelihood import student
 from stepsize.search.model.posterior import LOWEST
 from stepsize.search.model.prior import TREND_STEPS, Belief, priors

@@ -8,7 +8,6 @@ import csv
 import json
 import math
 import sys
-import time
 import warnings
 from pathlib import Path
 
@@ -49,7 +48,7 @@ def measure(job, seed, steps, octave):
     }
 
 
-def record(job):
+def record(job, shares=SHARES, coarse=COARSE):
     runs, best = {}, 0
 
     def best_of(steps, seeds, octaves):
@@ -68,9 +67,9 @@ def record(job):
             best = moved
         return best
 
-    for steps in sorted({max(round(share * job.steps), 2) for share in SHARES}):
+    for steps in sorted({max(round(share * job.steps), 2) for share in shares}):
         if steps < job.steps:
-            best = best_of(steps, SEEDS if steps < job.steps / 4 else SEEDS[:1], COARSE)
+            best = best_of(steps, SEEDS if steps < job.steps / 4 else SEEDS[:1], coarse)
         else:
             best = settle(steps, SEEDS[:1], best - best % 2, (-6, -4, -2, 2, 4, 6))
         best = settle(steps, SEEDS, best, (-2, -1, 1, 2))
@@ -85,25 +84,25 @@ def sweep(job, seed):
     return [float(f"{loss:.5g}") for loss in result.losses]
 
 
+def store(path, job, runs, **about):
+    about |= {"maximize": job.maximize, "steps": job.steps, "steps_per_epoch": job.steps_per_epoch}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="") as file:
+        print("#", json.dumps(about | {"usual": jobs.build(job, 0)[1].defaults["lr"]}), file=file)
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["steps", "octave", "seed", *next(iter(runs.values()))])
+        writer.writerows([*key, *(f"{value:.6g}" for value in run.values())] for key, run in sorted(runs.items()))
+    print(f"{path}: {len(runs)} runs", flush=True)
+
+
 def main(names):
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    CORPUS.mkdir(exist_ok=True)
     for name in names or jobs.JOBS:
-        if (path := CORPUS / f"{name}.csv").exists():
-            continue
-        job, started = jobs.JOBS[name], time.process_time()
-        runs = record(job)
-        kind = next(kind for kind, members in jobs.KINDS.items() if name in members)
-        about = {"kind": kind, "awkward": kind in jobs.AWKWARD, "maximize": job.maximize, "steps": job.steps}
-        about |= {"steps_per_epoch": job.steps_per_epoch, "usual": jobs.build(job, 0)[1].defaults["lr"]}
-        about["sweeps"] = [sweep(job, seed) for seed in SEEDS]
-        with path.open("w", newline="") as file:
-            print("#", json.dumps(about), file=file)
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(["steps", "octave", "seed", *next(iter(runs.values()))])
-            writer.writerows([*key, *(f"{value:.6g}" for value in run.values())] for key, run in sorted(runs.items()))
-        print(f"{name}: {len(runs)} runs in {time.process_time() - started:.0f} s", flush=True)
+        if not (path := CORPUS / f"{name}.csv").exists():
+            job, kind = jobs.JOBS[name], next(kind for kind, members in jobs.KINDS.items() if name in members)
+            sweeps = [sweep(job, seed) for seed in SEEDS]
+            store(path, job, record(job), kind=kind, awkward=kind in jobs.AWKWARD, sweeps=sweeps)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def mean_regret(picks):
     return statistics.fmean(min(pick.regret, 1) for pick in picks)
 
 
-def print_table(picks):
+def print_table(picks, digits=1):
     groups = sorted(grouped(picks, "group"), reverse=True)
     print(
         "| Method | Cost |", *(f"{group}: mean | median | worst | over 50% |" for group in groups), "Interval holds |"
@@ -37,7 +37,9 @@ def print_table(picks):
         cells = [method, f"{statistics.fmean(pick.cost for pick in own):.2f}"]
         for some in ([pick for pick in own if pick.group == group] for group in groups):
             regrets = [min(pick.regret, 1) for pick in some]
-            cells += [f"{figure:.1%}" for figure in (mean_regret(some), statistics.median(regrets), max(regrets))]
+            cells += [
+                f"{figure:.{digits}%}" for figure in (mean_regret(some), statistics.median(regrets), max(regrets))
+            ]
             cells.append(f"{sum(regret > 0.5 for regret in regrets)} of {len(regrets)}")
         held = [pick.holds for pick in own if pick.holds is not None]
         print("|", " | ".join([*cells, f"{statistics.fmean(held):.0%}" if held else ""]), "|")

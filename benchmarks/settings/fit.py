@@ -13,8 +13,8 @@ from scipy import optimize
 from benchmarks.search import corpus, fit, jobs
 from benchmarks.settings import jobs as varied
 from benchmarks.settings.record import FOLDER, value_at
-from stepsize.search import evidence
 from stepsize.search.also.setting import read_also
+from stepsize.search.judging import evidence
 from stepsize.search.model.surface.prior import Role, priors
 from stepsize.search.model.surface.process import Surface
 
@@ -40,7 +40,7 @@ def samples(path):
         positions = [
             [each.position(value_at(each.name, each.today, float(row[each.name]))) for each in also] for row in own
         ]
-        axes, points = [each.axis_short_of() for each in also], np.column_stack([octaves, positions])
+        axes, points = [each.axis(each.today) for each in also], np.column_stack([octaves, positions])
         yield axes, ground, np.log2(lengths), points, stored.sign * scores
 
 

@@ -7,7 +7,13 @@ __version__ = "0.1.0"
 
 _MODULES = ("accelerate", "keras", "lightning", "optax", "runs", "schedules", "search", "torch", "transformers")
 # Each lists its names in __all__.
-_HOMES = ("stepsize.schedules", "stepsize.schedules.files", "stepsize.trials", "stepsize.search")
+_HOMES = (
+    "stepsize.schedules",
+    "stepsize.schedules.files",
+    "stepsize.trials",
+    "stepsize.search",
+    "stepsize.search.past",
+)
 
 if TYPE_CHECKING:
     from stepsize import accelerate as accelerate
@@ -20,6 +26,7 @@ if TYPE_CHECKING:
     from stepsize.schedules import *  # noqa: F403
     from stepsize.schedules.files import *  # noqa: F403
     from stepsize.search import *  # noqa: F403
+    from stepsize.search.past import *  # noqa: F403
     from stepsize.trials import *  # noqa: F403
 else:  # Everything is loaded on first use.
 

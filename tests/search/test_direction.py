@@ -3,7 +3,7 @@ import math
 import pytest
 
 import stepsize as ss
-from stepsize.search.direction import named_direction
+from stepsize.search.judging.direction import named_direction
 from tests.jobs import learning, octaves_off
 
 learnt = learning()

@@ -253,3 +253,24 @@ def test_two_ranks_agree_when_one_diverges(tmp_path):
     assert 0.1 <= first["range"]["divergence"] < 0.2
     assert 0.1 <= first["raising"] < 0.2
     assert done.stderr.count("Trial 0:") == 1
+
+
+def test_a_function_builds_each_size_from_the_trials_seed_and_leaves_no_trace():
+    first_weights = {}
+
+    def of_width(width):
+        model = torch.nn.Sequential(torch.nn.Linear(64, width), torch.nn.ReLU(), torch.nn.Linear(width, 10))
+        first_weights.setdefault(width, set()).add(model[0].weight[0, 0].item())
+        return model, torch.optim.Adam(model.parameters())
+
+    sizes, before = {width: 75 * width + 10 for width in (8, 32, 512)}, torch.get_rng_state()
+    batches = loader(), data()[1]
+    result = ss.torch.tune(of_width, loss, *batches, epochs=20, sizes=sizes, also=["groups"])
+    assert torch.equal(before, torch.get_rng_state())
+    assert len(first_weights) > 1
+    assert all(len(seen) == 1 for seen in first_weights.values())
+    model, optimizer = of_width(512)
+    result.apply(optimizer, model)
+    assert optimizer.param_groups[0]["lr"] == result.peak
+    with pytest.raises(ValueError, match="give a function"):
+        ss.torch.tune(model, optimizer, loss, *batches, epochs=20, sizes=sizes)

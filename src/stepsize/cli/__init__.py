@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import stepsize
-from stepsize.cli import common, forecast, inspect, range_test, report, show, tune
+from stepsize.cli import common, forecast, inspect, range_test, report, show, suggest, tune
 
 app = typer.Typer(
     help="Find the learning rate and schedule for a training job.",
@@ -17,8 +17,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (tune.tune, range_test.range_test, report.report, show.show, inspect.inspect, forecast.forecast):
-    app.command()(command)
+for module in (tune, suggest, range_test, report, show, inspect, forecast):
+    app.command()(getattr(module, module.__name__.rpartition(".")[2]))
 
 
 def _print_version(asked: bool) -> None:

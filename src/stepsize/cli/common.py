@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from pathlib import Path
@@ -40,13 +40,13 @@ PICTURES = (".png", ".svg")
 
 _FLAGS = (
     "budget|epochs|journal|max_peak|maximize|metric|pattern|result_file|retries|same_job|schedule|seed|start|steps"
-    "|steps_per_epoch|time_limit|unwatched|whole_epochs|workers|writes_nothing|cpus|gpus"
+    "|steps_per_epoch|time_limit|unwatched|whole_epochs|workers|writes_nothing|cpus|gpus|max_size|past|tokens"
 )
 _ARGUMENT = re.compile(rf"(?<![\w.'\"/(-])(?P<name>{_FLAGS})=(?P<value>True|False|None|(?=[\w'\"]))?")
 _ARGUMENT_AND_FLAG = re.compile(r"\b\w+=\w*(?: or \w+=)? \((--[\w-]+)(?:, (--[\w-]+))?\)")
-_ALSO = re.compile(r"also=\{'(\w+)': ([^{}]+)\}")
+_MAPPING = re.compile(r"\b(also|given|column|size)s?=\{'(\w+)': ([^{}]+)\}")
 _SETTING = re.compile(r"ss\.Setting\((\S+), low=(\S+), high=(\S+)\)")
-_TRIAL_FIELD = re.compile(r"\btrial\.(dir|epochs|peak|schedule|seed|steps)\b")
+_TRIAL_FIELD = re.compile(r"\btrial\.(dir|epochs|peak|schedule|seed|size|steps)\b")
 
 
 def as_flags(text: str, *, for_command: bool = True) -> str:
@@ -62,7 +62,7 @@ def as_flags(text: str, *, for_command: bool = True) -> str:
         return f"no --{name}" if match["value"] in ("False", "None") else f"--{name}{' ' * (match['value'] == '')}"
 
     def reword(line: str) -> str:
-        line = _SETTING.sub(r"\1:\2:\3", _ALSO.sub(r"--also \1=\2", line)).replace("out of also=", "out of --also")
+        line = _SETTING.sub(r"\1:\2:\3", _MAPPING.sub(r"--\1 \2=\3", line)).replace("out of also=", "out of --also")
         line = _ARGUMENT.sub(flag, _ARGUMENT_AND_FLAG.sub(lambda both: " or ".join(filter(None, both.groups())), line))
         return _TRIAL_FIELD.sub(r"{\1}", line) if for_command else line
 
@@ -101,6 +101,29 @@ def check_output(path: Path | None, suffixes: Collection[str], force: bool) -> N
 def read_schedule(text: str) -> ss.Schedule:
     """Read a schedule from its text form, or from the file that `text` names."""
     return ss.load(text) if re.search(r"\.[a-z]+$", text, re.IGNORECASE) else ss.parse(text)
+
+
+def pairs(option: str, texts: Iterable[str] | None) -> dict[str, str]:
+    """Read an option that is given as NAME=VALUE, any number of times."""
+    found: dict[str, str] = {}
+    for text in texts or ():
+        name, _, value = (part.strip() for part in text.partition("="))
+        if not (name and value) or name in found:
+            raise ValueError(f"{option} {text}: write NAME=VALUE, and each name once.")
+        found[name] = value
+    return found
+
+
+def amount(option: str, text: str) -> float:
+    """Read a number such as 5e10, 1,000 or 1.3B."""
+    from stepsize.schedules import arguments
+
+    digits = re.sub(r"[,_](?=\d{3}\b)", "", text.strip())
+    factor = arguments.SUFFIXES.get(digits[-1:].lower())
+    try:
+        return float(digits[:-1]) * factor if factor else float(digits)
+    except ValueError:
+        raise ValueError(f"{option} {text}: write a number, such as 1.3e9 or 1.3B.") from None
 
 
 def print_json(data: Any) -> None:

@@ -9,6 +9,7 @@ from stepsize.cli import common, running
 
 if TYPE_CHECKING:
     from stepsize.search import TuneResult
+    from stepsize.trials import TrialRecord
 
 
 def report(
@@ -56,15 +57,26 @@ def print_result(
 
     settings, several = result.settings, len(result.settings.recipes) > 1
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    asked = [*["schedule"] * several, settings.step_name, "peak", *result.values]
+    asked = [*["schedule"] * several, *["size"] * bool(settings.sizes), settings.step_name, "peak", *result.values]
     for name in ["trial", *asked, result.metric or "score", "seconds"]:
         table.add_column(Text(name), justify="right", overflow="fold")
-    for trial in sorted(result.trials, key=lambda trial: (trial.explores, trial.steps, trial.recipe, trial.peak)):
+
+    def order(trial: TrialRecord) -> tuple[float, ...]:
+        return trial.purpose == "settings", settings.share_of(trial.size), trial.steps, trial.recipe, trial.peak
+
+    for trial in sorted(result.trials, key=order):
         recipe = f"{trial.recipe + 1} {type(settings.recipes[trial.recipe]).__name__}"
         score = "failed" if trial.failure else "diverged" if trial.score is None else f"{trial.score:.6g}"
         numbers = (f"{number:g}" for number in (trial.peak, *trial.values.values()))
-        cells = [*[recipe] * several, f"{trial.steps:,}", *numbers, score, f"{trial.seconds:.1f}"]
-        table.add_row(str(trial.number), *cells)
+        cells = [
+            *[recipe] * several,
+            *[trial.size or ""] * bool(settings.sizes),
+            f"{trial.steps:,}",
+            *numbers,
+            score,
+            f"{trial.seconds:.1f}",
+        ]
+        table.add_row(str(trial.number), *map(Text, cells))
     Console().print(table)
     typer.echo()
     for schedule, best in result.candidates if several else ():

@@ -29,11 +29,19 @@ def tune(
     ] = None,
     steps_per_epoch: common.StepsPerEpoch = None,
     budget: Annotated[
-        float | None, typer.Option(metavar="RUNS", help="The most to spend, in full runs: 1.5, or more with --also.")
+        float | None, typer.Option(metavar="RUNS", help="The most to spend, in full runs: 1.5 for the peak alone.")
     ] = None,
     also: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=VALUE[:LOW:HIGH]", help="Another setting to tune, with today's value. Repeat it."),
+    ] = None,
+    size: Annotated[
+        list[str] | None,
+        typer.Option(metavar="LABEL=PARAMETERS", help="A model's size. Repeat it: the largest is the one to train."),
+    ] = None,
+    max_size: Annotated[str | None, typer.Option(metavar="LABEL", help="No trial's size exceeds this.")] = None,
+    past: Annotated[
+        list[Path] | None, typer.Option(metavar="RUNS", help="A table, journal or folder of logs to start from.")
     ] = None,
     seed: running.Seed = 0,
     schedule: Annotated[
@@ -83,15 +91,15 @@ def tune(
 ) -> None:
     """Find the best peak rate for a training function, or for any command.
 
-    A command's arguments may hold {peak}, {floor}, {steps}, {epochs}, {warmup}, {seed}, {schedule} and {dir}, or
-    multiples such as {peak/10}, and each name given to --also. Run the same line again to go on
-    after a crash.
+    A command's arguments may hold {peak}, {floor}, {steps}, {epochs}, {warmup}, {seed}, {schedule}, {size} and {dir},
+    or multiples such as {peak/10}, and each name given to --also. Run the same line again to go on after a crash.
 
     \b
     Examples:
       stepsize tune train.py:train --steps 10000
       stepsize tune --steps 10000 --metric val_loss -- python train.py --lr {peak} --max-steps {steps} --out {dir}
       stepsize tune train.py:train --steps 10000 --also weight_decay=0.01 --also dropout=0.1:0:0.5
+      stepsize tune train.py:train --steps 50000 --size small=30M --size base=120M --size xl=1.3B
       stepsize tune --epochs 30 --metric val_loss -- python train.py --lr {peak} --epochs {epochs} --out {dir}
     """  # noqa: D301
     from stepsize.schedules.files import SYNTAXES
@@ -112,7 +120,10 @@ def tune(
         recipes = [common.read_schedule(text).over(total, steps_per_epoch=epoch) for text in schedule or ()]
         options: dict[str, Any] = {"pattern": pattern, "writes_nothing": writes_nothing, "unwatched": unwatched or ()}
         others = _read_also(also or ())
+        sizes = {label: common.amount("--size", text) for label, text in common.pairs("--size", size).items()}
         command = ss.Command(target, metric, result_file, trial_timeout, also=others, **options) if target[1:] else None
+    if command and len(sizes) > 1 and "size" not in command.placeholders:
+        common.fail("The command has no {size}, so every trial would train the same model.")
     if command:
         _check_command(command, bool(epochs), steps_per_epoch, len(recipes), (workers or 1) > 1 or ray is not None)
     elif result_file or pattern or trial_timeout != _WEEK:
@@ -120,8 +131,13 @@ def tune(
     train = command or running.load_target(target[0], unwatched)
     whole_epochs = bool(epochs or (command and "epochs" in command.placeholders))
     settings: dict[str, Any] = {"schedule": recipes or None, "maximize": maximize, "metric": metric, "start": start}
-    further = {"steps_per_epoch": steps_per_epoch, "whole_epochs": whole_epochs or None, "max_peak": max_peak}
-    settings |= {name: value for name, value in (further | {"also": others or None}).items() if value is not None}
+    further: dict[str, Any] = {
+        "steps_per_epoch": steps_per_epoch,
+        "whole_epochs": whole_epochs or None,
+        "max_peak": max_peak,
+    }
+    further |= {"also": others or None, "sizes": sizes or None, "max_size": max_size, "past": past or None}
+    settings |= {name: value for name, value in further.items() if value is not None}
 
     def reword(text: str) -> str:
         text = common.as_flags(text, for_command=command is not None)
@@ -131,7 +147,9 @@ def tune(
         with running.users_code(reword):
             plan = ss.Search(total, budget, workers=workers or 1, **settings).plan()
         if as_json:
-            common.print_json({"rows": [{"trials": n, "steps": each} for n, each in plan.rows], "cost": plan.cost})
+            sized = zip(plan.rows, plan.sizes, strict=True)
+            rows = [{"trials": n, "steps": each, **({"size": name} if name else {})} for (n, each), name in sized]
+            common.print_json({"rows": rows, "cost": plan.cost})
         else:
             typer.echo(plan)
         return

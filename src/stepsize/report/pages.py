@@ -9,7 +9,8 @@ import jinja2
 from markupsafe import Markup
 from matplotlib.axes import Axes
 
-from stepsize.report.tuning import by_length, draw_curves, draw_effect, draw_range_test, draw_valleys
+from stepsize.report.carrying import draw_trend
+from stepsize.report.tuning import by_rung, draw_curves, draw_effect, draw_range_test, draw_valleys
 from stepsize.schedules import parse, picture
 
 _TEMPLATES = jinja2.Environment(
@@ -34,12 +35,13 @@ def save_tuning(result: Mapping[str, Any], path: Path) -> None:
     """Write the report or the plot of a search."""
 
     def parts() -> dict[str, Any]:
-        reported = [trials for trials in by_length(result).values() if any(trial["curve"] for trial in trials)]
+        reported = [(title, own) for title, own in by_rung(result).items() if any(trial["curve"] for trial in own)]
         schedule = result["schedule"] and parse(result["schedule"])
         return {
             "result": result,
             "effects": [_figure(partial(draw_effect, result, name), (4.4, 3.2)) for name in result["effects"]],
-            "curves": [_figure(partial(draw_curves, trials), (4.4, 3.2)) for trials in reported],
+            "trend": result["trend"] and _figure(partial(draw_trend, result)),
+            "curves": [_figure(partial(draw_curves, *rung), (4.4, 3.2)) for rung in reported],
             "schedule": schedule and _figure(partial(picture.draw, [schedule]), (8, 2.6)),
         }
 

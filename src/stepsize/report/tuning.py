@@ -11,15 +11,17 @@ from matplotlib.colors import LogNorm
 from stepsize.schedules.picture import new_axes, tidy
 from stepsize.trials.running import HARMLESS_PEAK
 
-ACCENT = "#c2410c"
+ACCENT, INK = "#c2410c", "#1e3a5f"
 
 
-def by_length(result: Mapping[str, Any]) -> dict[int, list[dict[str, Any]]]:
-    """Group the winning recipe's trials that trained at today's settings by length, each in order of peak."""
-    groups: dict[int, list[dict[str, Any]]] = {}
-    for trial in sorted(result["trials"], key=lambda trial: (trial["steps"], trial["peak"])):
-        if trial["recipe"] == result["recipe"] and trial["peak"] > HARMLESS_PEAK and not trial["explores"]:
-            groups.setdefault(trial["steps"], []).append(trial)
+def by_rung(result: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
+    """Group the winning recipe's trials that trained at today's settings by size and length, in order of peak."""
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for trial in sorted(result["trials"], key=lambda t: (result["sizes"].get(t["size"], 0), t["steps"], t["peak"])):
+        is_shown = trial["purpose"] in ("peak", "size") and trial["peak"] > HARMLESS_PEAK and not trial["failure"]
+        if is_shown and trial["recipe"] == result["recipe"]:
+            size = f"{trial['size']}, ".replace("$", r"\$") * (len(result["sizes"]) > 1)
+            groups.setdefault(f"{size}{trial['steps']:,} {result['step_name']}", []).append(trial)
     return groups
 
 
@@ -32,20 +34,13 @@ def fit_range(ax: Axes, low: float, high: float) -> None:
 def draw_valleys(result: Mapping[str, Any], ax: Axes | None = None) -> Axes:
     """Draw the score against the peak, a line for each length."""
     ax = ax or new_axes()
-    groups, sign = by_length(result), -1 if result["maximize"] else 1
+    groups, sign = by_rung(result), -1 if result["maximize"] else 1
     shown: list[float] = []
     colours = colormaps["viridis"](np.linspace(0.8, 0, len(groups)))
-    for (steps, trials), colour in zip(groups.items(), colours, strict=True):
+    for (label, trials), colour in zip(groups.items(), colours, strict=True):
         scored = [trial for trial in trials if not trial["diverged"]]
         scores = [trial["score"] for trial in scored]
-        ax.plot(
-            [trial["peak"] for trial in scored],
-            scores,
-            "o-",
-            color=colour,
-            ms=4,
-            label=f"{steps:,} {result['step_name']}",
-        )
+        ax.plot([trial["peak"] for trial in scored], scores, "o-", color=colour, ms=4, label=label)
         if scores:  # Scores up to the best are of runs that trained; those after it may be astronomical.
             shown += scores[: int(np.argmin(sign * np.array(scores))) + 1]
     untrained = [trial for trial in result["trials"] if trial["peak"] <= HARMLESS_PEAK and trial["score"] is not None]
@@ -76,11 +71,11 @@ def draw_effect(result: Mapping[str, Any], name: str, ax: Axes) -> None:
     ax.fill_between(values, low, high, color=ACCENT, alpha=0.15, lw=0, label="9 times in 10")
     ax.plot(values, middle, color=ACCENT)
     ax.axhline(0, color="grey", lw=0.8)
-    ax.plot(effect["today"], 0, "o", color="#1e3a5f", label=f"today: {effect['today']:g}")
+    ax.plot(effect["today"], 0, "o", color=INK, label=f"today: {effect['today']:g}")
     if effect["value"] != effect["today"]:
         ax.plot(effect["value"], effect["gain"], "*", color=ACCENT, ms=12, label=f"use {effect['value']:g}")
-    tried = [trial["values"][name] for trial in result["trials"] if trial["explores"]]
-    ax.plot(tried, [0.03] * len(tried), "|", color="#1e3a5f", transform=ax.get_xaxis_transform(), label="tried")
+    tried = [trial["values"][name] for trial in result["trials"] if trial["purpose"] == "settings"]
+    ax.plot(tried, [0.03] * len(tried), "|", color=INK, transform=ax.get_xaxis_transform(), label="tried")
     if effect["scale"] == "complement":
         ax.set_xscale("function", functions=(lambda x: -np.log(np.maximum(1 - x, 1e-12)), lambda x: 1 - np.exp(-x)))
         ticks = {1 - float(f"{distance:.1g}") for distance in np.geomspace(1 - values.min(), 1 - values.max(), 5)}
@@ -91,8 +86,8 @@ def draw_effect(result: Mapping[str, Any], name: str, ax: Axes) -> None:
     ax.legend(fontsize="x-small")
 
 
-def draw_curves(trials: Sequence[Mapping[str, Any]], ax: Axes) -> None:
-    """Draw the training losses of trials of one length."""
+def draw_curves(title: str, trials: Sequence[Mapping[str, Any]], ax: Axes) -> None:
+    """Draw the training losses of trials of one size and length."""
     peaks = [trial["peak"] for trial in trials]
     shade, ends = LogNorm(min(peaks) / 1.01, max(peaks) * 1.3), []
     for trial in trials:
@@ -106,7 +101,7 @@ def draw_curves(trials: Sequence[Mapping[str, Any]], ax: Axes) -> None:
     if ends:
         fit_range(ax, min(ends), max(min(ends), *ends[1::2][:1]))
     tidy(ax, "update", "training loss")
-    ax.set_title(f"{trials[0]['steps']:,} updates", fontsize="medium")
+    ax.set_title(title, fontsize="medium")
     ax.legend(title="peak", fontsize="x-small", title_fontsize="x-small", ncols=1 + (len(trials) > 5))
 
 
@@ -114,7 +109,7 @@ def draw_range_test(result: Mapping[str, Any], ax: Axes | None = None) -> Axes:
     """Draw a range test, from `RangeTestResult.to_dict()`."""
     ax = ax or new_axes()
     losses = np.array(result["losses"])
-    ax.plot(result["rates"], np.where(np.isfinite(losses), losses, np.nan), color="#1e3a5f")
+    ax.plot(result["rates"], np.where(np.isfinite(losses), losses, np.nan), color=INK)
     if len(finite := losses[np.isfinite(losses)]):
         low, high = finite.min(), finite[: max(finite.argmin() + 1, 5)].max()
         fit_range(ax, low, high + 0.4 * (high - low))

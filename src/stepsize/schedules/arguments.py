@@ -13,6 +13,8 @@ from typing import Annotated, Any
 type Check = Callable[[str, Any], Any]
 LARGEST_VALUE = 1e30  # Still finite in float32.
 MOST_ITEMS = 10_000
+SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
+"""As in a model of 1.3B parameters."""
 
 
 class _Required:

@@ -13,9 +13,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
-from stepsize.search import evidence
 from stepsize.search.journal.file import JournalMismatchError
 from stepsize.search.journal.recheck import agrees, most_telling
+from stepsize.search.judging import evidence
 from stepsize.search.progress import SearchProgress
 from stepsize.search.search import Search
 from stepsize.trials.record import Outcome, Request, TrialRecord
@@ -25,6 +25,7 @@ from stepsize.trials.running import (
     TrialFailedError,
     is_one_of_several,
     is_passing_failure,
+    lacks_memory,
     may_be_divergence,
     run_trial,
 )
@@ -128,7 +129,9 @@ class Driver:
         lowest = self.search.settings.peak_at(self.search.settings.bounds[request.recipe][0], 3)
         if not may_be_divergence(error) or request.peak <= max(lowest, HARMLESS_PEAK):
             return 0
-        lengths = [trial.steps for trial in self.search.trials if trial.score is not None]
+        lengths = [
+            trial.steps for trial in self.search.trials if trial.score is not None and trial.size == request.size
+        ]
         steps = min(lengths) if request.steps in lengths else request.steps  # A length that has worked is no suspect.
         if self._start(replace(request, peak=lowest, steps=steps)).exception() is not None:
             return 0
@@ -138,15 +141,20 @@ class Driver:
         return (attempt + 1) * request.steps + steps
 
     def _is_due_to_values(self, request: Request, error: BaseException) -> bool:
-        """Run another control: if a short trial still goes through at today's values, the others caused the error."""
-        if not request.explores or isinstance(error, TrialNotObeyedError) or not isinstance(error, Exception):
+        """Run another control: if a scout still goes through, the trial's size or other settings caused the error.
+
+        A larger model may lack memory, and the search does without it. Any other error that it has is a bug.
+        """
+        if request.purpose == "peak" or isinstance(error, TrialNotObeyedError) or not isinstance(error, Exception):
             return False
-        gentlest = evidence.gentlest(self.search.trials)
-        control = replace(request, peak=gentlest.peak, steps=gentlest.steps, values=gentlest.values)
-        return not is_one_of_several() and self._start(control).exception() is None
+        if is_one_of_several() or not (request.purpose == "settings" or lacks_memory(error)):
+            return False
+        scout = evidence.gentlest([trial for trial in self.search.trials if trial.purpose == "peak"])
+        control = replace(request, peak=scout.peak, steps=scout.steps, values=scout.values, size=scout.size)
+        return self._start(control).exception() is None
 
     def _recheck(self) -> None:
-        if (stored := most_telling([trial for trial in self.search.trials if not trial.explores])) is None:
+        if (stored := most_telling([trial for trial in self.search.trials if trial.purpose == "peak"])) is None:
             return
         request, tolerance = stored
         self.bar.note(f"Running trial {request.number} again, to check that the job is still the same")

@@ -8,7 +8,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from stepsize.search.costs import Outlook
+from stepsize.search.judging.costs import Outlook
 from stepsize.trials.record import TrialRecord
 from stepsize.trials.running import HARMLESS_PEAK
 from stepsize.trials.trial import Trial
@@ -53,7 +53,7 @@ class SearchProgress(Progress):
         self.add_task("Tuning", total=outlook.total, left="")
 
     def _time_left(self, done: float) -> str:
-        _, total, pace, is_timed = self._outlook
+        _, total, pace, is_timed, _ = self._outlook
         return (
             f"about {duration(max(total - done, 0) * pace)} left" if pace and is_timed else "estimating the time left"
         )
@@ -61,7 +61,7 @@ class SearchProgress(Progress):
     def get_renderables(self) -> Iterable[Any]:
         """Bring the count up to date each time the bar is drawn."""
         running = list(self.running.values())
-        done = self._outlook.spent + sum(len(trial.losses) for trial in running)
+        done = self._outlook.spent + sum(len(t.losses) * self._outlook.shares.get(str(t._size), 1) for t in running)
         label = f"Trial {running[-1].number}, {running[-1].steps:,} {self._step_name}" if running else "Tuning"
         for task in self.task_ids:
             self.update(task, completed=done, total=self._outlook.total, description=label, left=self._time_left(done))
@@ -73,10 +73,14 @@ class SearchProgress(Progress):
         self._outlook = outlook
         if self._logs:
             score = f"score {trial.score:.6g}" if trial.score is not None else "diverged"
-            score = f"failed at these values ({trial.failure})" if trial.failure else score
+            score = f"failed ({trial.failure})" if trial.failure else score
             left = self._time_left(outlook.spent)
-            peak = f"peak {trial.peak:g}" + " (to see the untrained score)" * (trial.peak < HARMLESS_PEAK)
-            peak += "".join(f", {name} {value:g}" for name, value in trial.values.items() if trial.explores)
+            why = "time this size" if trial.purpose == "timing" else "see the untrained score"
+            peak = f"peak {trial.peak:g}" + f" (to {why})" * (trial.peak < HARMLESS_PEAK)
+            peak += "".join(
+                f", {name} {value:g}" for name, value in trial.values.items() if trial.purpose == "settings"
+            )
+            peak += f", size {trial.size}" * (trial.size is not None)
             length = f"{trial.steps:,} {self._step_name[: -1 if trial.steps == 1 else None]}"
             self.note(f"Trial {trial.number}: {peak}, {length}, {score}; {left}")
 

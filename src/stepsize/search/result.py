@@ -5,14 +5,17 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from stepsize.schedules import Schedule
 from stepsize.schedules.files import SYNTAXES, save
-from stepsize.search import costs, evidence, verdict
 from stepsize.search.also.effects import Effect, effects
-from stepsize.search.direction import direction
+from stepsize.search.judging import costs, evidence, trends, verdict
+from stepsize.search.judging.direction import direction
 from stepsize.search.model.posterior import Advice
 from stepsize.search.model.surface.decisions import choose
 from stepsize.search.progress import duration
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 FINAL_DRAWS = 1024
 _USUAL_TRIALS = 10
 _NOTABLE_SHARE = 0.05
+_NO_DRIFT = 0.12  # Octaves for each doubling of the size.
 
 
 class Candidate(NamedTuple):
@@ -44,6 +48,7 @@ class TuneResult:
         peak: Its peak.
         interval: Where the best peak lies, nine times in ten.
         drift: The factor by which the best peak was changing with each doubling of the length.
+        size_drift: The same for each doubling of the size, with its interval, if the search had several.
         effects: For each other setting, the value to use, what it gains and how sure that is.
         reason: Why the search was inconclusive, or None.
         maximize: Whether higher scores were taken to be better.
@@ -65,6 +70,7 @@ class TuneResult:
     interrupted: bool = False
     cancelled: bool = False
     recipe: int = 0
+    size_drift: trends.Estimate | None = None
     effects: dict[str, Effect] = field(default_factory=dict, hash=False)
 
     @property
@@ -80,8 +86,7 @@ class TuneResult:
     @property
     def cost(self) -> float:
         """What the trials cost, in full runs: their updates, and the time to start and score each where it matters."""
-        overhead = costs.measure(self.trials, self.settings.steps).overhead
-        return costs.spent(self.trials, overhead) / (self.settings.steps + overhead)
+        return costs.tariff(self.settings, self.trials).runs(self.trials)
 
     @property
     def updates(self) -> int:
@@ -118,6 +123,8 @@ class TuneResult:
                 for (name, effect), each in zip(self.effects.items(), self.settings.also, strict=False)
             },
             **{name: getattr(self.settings, name) for name in ("steps", "step_name", "seed")},
+            "sizes": {size.name: size.parameters for size in self.settings.sizes},
+            "size_drift": self.size_drift and self.size_drift._asdict() | {"summary": " ".join(self._on_sizes())},
             "recipes": [str(recipe) for recipe in self.settings.recipes],
             "candidates": [{"schedule": str(schedule), "score": score} for schedule, score in self.candidates],
             "trials": [{**asdict(trial), "diverged": trial.diverged} for trial in self.trials],
@@ -141,16 +148,42 @@ class TuneResult:
         else:
             from stepsize.report.pages import save_tuning
 
-            save_tuning(self.to_dict() | {"code": command or self.code}, Path(path))
+            save_tuning(self.to_dict() | {"code": command or self.code, "trend": self._trend()}, Path(path))
+
+    def _trend(self) -> dict[str, Any] | None:
+        if not self.size_drift:
+            return None
+        own = evidence.by_recipe(self.settings, self.trials)[self.recipe]
+        posterior = evidence.posterior(self.settings, own, self.maximize, FINAL_DRAWS)
+        return trends.trend(posterior, trends.SIZE, "size", self.settings.sizes[-1].parameters)._asdict()
 
     def _on_start_up(self) -> str:
         """Say where the budget went, if much of it went on starting trials."""
-        measured = costs.measure(self.trials, self.settings.steps)
+        measured = costs.tariff(self.settings, self.trials).full
         if (share := measured.overhead / (self.settings.steps + measured.overhead)) < _NOTABLE_SHARE:
             return ""
         advice = f" That left room for few trials: budget={math.ceil(share * _USUAL_TRIALS + 1)} buys more."
         is_short = len(self.trials) < _USUAL_TRIALS - 2 and not self.interrupted
         return f" Starting and scoring take about {share:.0%} of a run, in each trial.{advice * is_short}"
+
+    def _on_sizes(self) -> list[str]:
+        """Say how the peak was carried to the full size."""
+        if not self.size_drift:
+            return []
+        settings, (factor, low, high) = self.settings, self.size_drift
+        tried = sorted({trial.size for trial in evidence.at_todays_values(self.trials)}, key=settings.share_of)
+        drift = f"With each doubling of the size, the best peak changes by a factor of {factor:.2f}"
+        if not tried[1:]:
+            drift = f"Only size {tried[0]} was tried, so the drift with size is the prior's: a factor of {factor:.2f}"
+        elif abs(math.log2(factor)) < _NO_DRIFT and math.log2(high / low) < 4 * _NO_DRIFT:
+            drift = f"The best peak does not drift with the size, as under muP: a factor of {factor:.2f} a doubling"
+        lines = [f"{drift} ({low:.2f} to {high:.2f})."]
+        if tried[-1] != settings.target:
+            lines.append(
+                f"It was carried to size {settings.target}, {1 / settings.share_of(tried[-1]):.3g} times {tried[-1]}."
+            )
+        failed = (trial for trial in self.trials if trial.failure and trial.purpose != "settings")
+        return lines + [f"Size {trial.size} did not run here: {trial.failure}" for trial in islice(failed, 1)]
 
     def _summary(self, effect: Effect) -> str:
         return effect.summary(self.candidates[0].score)
@@ -172,7 +205,7 @@ class TuneResult:
         sure = f"the best lies between {low:g} and {high:g}, nine times in ten"
         if high == self.settings.max_peak:
             sure = f"max_peak={high:g} may be holding it down"
-        lines = [f"  {name}: {self._summary(effect)}" for name, effect in self.effects.items()]
+        lines = [f"  {name}: {self._summary(effect)}" for name, effect in self.effects.items()] + self._on_sizes()
         if (steps := self._recommended().total) != self.settings.steps:
             lines.append(f"At that batch size, the same samples take {steps:,} updates.")
         return "\n".join([f"Use peak {self.peak:g} for the {aim}; {sure}.", *lines, spent, self.code or ""])
@@ -181,12 +214,13 @@ class TuneResult:
 def conclude(settings: Settings, trials: Sequence[TrialRecord], *, interrupted: bool = False) -> TuneResult:
     """Turn finished trials into a result."""
     trials = tuple(sorted(trials, key=lambda trial: trial.number))
-    own = tuple(trial for trial in trials if not trial.explores)
+    own = evidence.at_todays_values(trials)
     result = replace(conclude_peak(settings, own), trials=trials, interrupted=interrupted)
     if not (settings.also and (interval := result.interval)):
         return result
     recipe, maximize = result.recipe, result.maximize
-    surface = evidence.surface(settings, trials, recipe, maximize, FINAL_DRAWS)
+    size = next((trial.size for trial in trials if trial.purpose == "settings"), settings.smallest)
+    surface = evidence.surface(settings, trials, recipe, size, maximize, FINAL_DRAWS)
     choice = choose(surface, bounds := settings.bounds[recipe])
     unit = surface.unit / evidence.stretch(evidence.by_recipe(settings, own)[recipe], maximize)
     result = replace(result, effects=effects(settings.also, surface, choice, unit))
@@ -210,7 +244,8 @@ def conclude_peak(settings: Settings, trials: tuple[TrialRecord, ...]) -> TuneRe
     for recipe in scored:
         posterior = evidence.posterior(settings, own[recipe], maximize, FINAL_DRAWS)
         advice[recipe] = posterior.advice(*settings.bounds[recipe])
-        doubt = verdict.doubt(posterior, advice[recipe])
+        scouts = tuple(trial for trial in own[recipe] if trial.purpose == "peak")
+        doubt = verdict.doubt(evidence.posterior(settings, scouts, maximize, FINAL_DRAWS), advice[recipe])
         # Noise has no direction either, and is the more useful thing to say.
         reasons[recipe] = doubt if doubt is verdict.NO_EFFECT and not (which_way and is_settled) else which_way or doubt
     if not (sound := [recipe for recipe in scored if not reasons[recipe]]):
@@ -223,6 +258,9 @@ def conclude_peak(settings: Settings, trials: tuple[TrialRecord, ...]) -> TuneRe
         for recipe in ranking
     )
     octave, (low, high), drift = advice[ranking[0]]
+    if settings.sizes[1:]:
+        powers = trends.exponents(evidence.posterior(settings, own[ranking[0]], maximize, FINAL_DRAWS), trends.SIZE)
+        result = replace(result, size_drift=trends.Estimate.of(np.exp2(powers)))
     return replace(
         result,
         schedule=candidates[0].schedule,
@@ -237,7 +275,8 @@ def conclude_peak(settings: Settings, trials: tuple[TrialRecord, ...]) -> TuneRe
 
 
 def _best_scores(trials: dict[int, tuple[TrialRecord, ...]], maximize: bool) -> dict[int, float]:
-    """Scores compare only at one length: the longest at which every recipe has one."""
+    """Scores compare only at one size and length: the longest at which every recipe has one."""
+    trials = {recipe: tuple(trial for trial in own if trial.purpose == "peak") for recipe, own in trials.items()}
     shared = set.intersection(*({trial.steps for trial in own if not trial.diverged} for own in trials.values()))
     return {
         recipe: (max if maximize else min)(

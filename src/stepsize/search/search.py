@@ -12,42 +12,46 @@ from typing import Any, Self
 
 from stepsize.schedules import Schedule, arguments
 from stepsize.schedules.lengths import UnresolvedError
-from stepsize.search import costs, evidence, verdict
 from stepsize.search.also.setting import Also, read_also
-from stepsize.search.direction import direction
+from stepsize.search.also.sizes import Sizes, read_sizes
 from stepsize.search.journal import identity
 from stepsize.search.journal.file import Contents, Journal, JournalError
-from stepsize.search.model.planner import Planner, Step
-from stepsize.search.model.surface import planner as exploring
-from stepsize.search.result import FINAL_DRAWS, TuneResult, conclude, conclude_peak
+from stepsize.search.judging import costs
+from stepsize.search.result import TuneResult, conclude
+from stepsize.search.rounds import Rounds
 from stepsize.search.settings import Settings, read_recipes
 from stepsize.trials.record import Outcome, Request, TrialRecord, outcome_of
 from stepsize.trials.trial import LOG, Trial
 
 _BUDGET, _BUDGET_A_SETTING = 1.5, 1.0
+_WITH_A_HEAD_START = 1 / 3  # Of those, given smaller sizes or telling earlier runs.
+_TELLING = 1.0  # Octaves of doubt.
 _FEWEST = {"updates": (20, 60), "epochs": (5, 10)}  # In the full run, and to spend on each recipe.
-_SHORTEST = 4  # Updates.
-_DRAWS = 384
-_MOST_IN_DOUBT = 14  # Trials.
 _TIME_MARGIN = 0.9
 _UNTIMED_UPDATES = 1000  # Planning for so few keeps the first trials, which set the pace, short.
 
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """What a search expects to run: `rows` of (trials, length of each). Trials that surprise it change the plan."""
+    """What a search expects to run. Trials that surprise it change the plan.
+
+    Attributes:
+        rows: Pairs of a number of trials and the length of each.
+        cost: Their updates, in full runs. Those of a smaller size count by its share of the parameters.
+        sizes: The size of each row's trials, if the search has sizes.
+    """
 
     steps: int
     rows: tuple[tuple[int, int], ...]
+    cost: float
+    sizes: tuple[str | None, ...]
     step_name: str = "updates"
 
-    @property
-    def cost(self) -> float:
-        """The updates planned, in full runs."""
-        return sum(count * steps for count, steps in self.rows) / self.steps
-
     def __repr__(self) -> str:
-        rows = (f"{count:>3} trial{'s' * (count != 1)} of {steps:,} {self.step_name}" for count, steps in self.rows)
+        rows = (
+            f"{count:>3} trial{'s' * (count != 1)} of {steps:,} {self.step_name}{f' at size {size}' * bool(size)}"
+            for (count, steps), size in zip(self.rows, self.sizes, strict=True)
+        )
         return "\n".join([*rows, f"In all {self.cost:.2f} full runs of {self.steps:,} {self.step_name}."])
 
 
@@ -77,6 +81,9 @@ class Search:
         *,
         schedule: Schedule | str | Sequence[Schedule | str] | None = None,
         also: Also | None = None,
+        sizes: Sizes | None = None,
+        max_size: Any = None,
+        past: Any = None,
         maximize: bool | None = None,
         metric: str | None = None,
         start: float | None = None,
@@ -95,9 +102,13 @@ class Search:
         self.settings = Settings(
             steps, recipes, int(seed), maximize if maximize is None else bool(maximize), metric, start and float(start),
             steps_per_epoch, bool(whole_epochs), max_peak and float(max_peak), read_also(also, recipes),
+            read_sizes(sizes), None if max_size is None else str(max_size),
         )  # fmt: skip
-        usual = _BUDGET + _BUDGET_A_SETTING * len(self.settings.also)
-        self._budget = usual if budget is None else arguments.positive("budget", budget)
+        if past is not None:
+            from stepsize.search.past.suggesting import head_start  # It needs pandas.
+
+            self.settings = replace(self.settings, past=head_start(past, self.settings))
+        self._budget = self._usual_budget() if budget is None else arguments.positive("budget", budget)
         self._width = arguments.count("workers", workers)
         self._check_budget()
         self._job, self._journal = job, None
@@ -109,14 +120,14 @@ class Search:
             self._journal = Journal(Path(journal), self.settings, digests, same_job=same_job)
             self._state = self._journal.contents
             for request in self.waiting:
-                if request.peak > (self.settings.max_peak or math.inf):
+                if request.peak > (self.settings.max_peak or math.inf) or request.size not in self.settings.allowed:
                     self._state.requests.remove(request)
         self.needs_check = bool(self._identity and self._journal and self._journal.is_unverified)
         """Whether the journal's trials may be another job's. `tune` finds out, by running one of them again."""
 
     @property
     def updates(self) -> int:
-        """The most updates that all the trials together may take."""
+        """The most updates that all the trials together may take, at the full size."""
         return math.floor(round(self._budget * self.settings.steps, 6))
 
     @property
@@ -136,23 +147,21 @@ class Search:
 
     def plan(self) -> Plan:
         """Return the trials that a fresh search expects to run, and their cost."""
-        recipes, settings = len(self.settings.recipes), self.settings
-        planner, total = self._planner(0, costs.Costs()), self._budget * settings.steps
-        own = exploring.for_the_peak(total, settings.steps) if settings.also else total
-        rows = [(n * recipes, steps) for n, steps in planner.outline(own / recipes, evidence.guess(settings, ()))]
-        if settings.also:
-            left = total - sum(count * steps for count, steps in rows)
-            rows += [(n, steps) for steps, n in exploring.rungs(planner, len(settings.also), rows[-1][1], left) if n]
-        return Plan(settings.steps, tuple(rows), settings.step_name)
+        settings = self.settings
+        rows = Rounds(settings, (), self._width).outline(self._budget * settings.steps)
+        cost = sum(count * steps * settings.share_of(size) for count, steps, size in rows) / settings.steps
+        return Plan(
+            settings.steps, tuple(row[:2] for row in rows), cost, tuple(row[2] for row in rows), settings.step_name
+        )
 
     def outlook(self) -> costs.Outlook:
         """Return how much of the budget is spent, and how long the rest should take."""
-        measured = costs.measure(trials := self.trials, self.settings.steps)
-        spent, total = costs.spent(trials, measured.planned), self._budget * (self.settings.steps + measured.planned)
-        pace = measured.pace and measured.pace / min(self._width, 3)
+        tariff = costs.tariff(self.settings, trials := self.trials)
+        full, shares = tariff.full, {name: own.share for name, own in tariff.by_size.items()}
+        pace = full.pace and full.pace / min(self._width, 3)
         # Where start-up hides the time of the updates, the budget is mostly start-ups, whose time is known.
-        is_known = measured.planned == measured.overhead and (measured.is_timed or measured.planned > 0)
-        return costs.Outlook(spent, total, pace, is_known)
+        is_known = full.planned == full.overhead and (full.is_timed or full.planned > 0)
+        return costs.Outlook(tariff.spent(trials), self._budget * tariff.run, pace, is_known, shares)
 
     def ask(self, most_updates: int | None = None, *, seconds: float = math.inf) -> list[Trial]:
         """Return the trials whose scores are awaited; they can all run at once. None are left at the end.
@@ -165,15 +174,18 @@ class Search:
             raise JournalError(
                 f"{self.journal_path} is too old to show whose it is. If this job's, pass same_job=True."
             )
-        spent, total, pace, _ = self.outlook()
+        spent, total, pace, *_ = self.outlook()
         left = min(total - spent + 1e-6, math.inf if most_updates is None else most_updates)
         if seconds < math.inf:
             left = min(left, _TIME_MARGIN * seconds / pace if pace else _UNTIMED_UPDATES)
         waiting = self.waiting
-        if sum(request.steps for request in waiting) > total - sum(trial.updates for trial in self.trials) + 1e-6:
+        lengths = [*((each.steps, each.size) for each in waiting), *((each.updates, each.size) for each in self.trials)]
+        if waiting and sum(updates * self.settings.share_of(size) for updates, size in lengths) > total + 1e-6:
             raise ValueError("The journal has trials under way that this budget cannot pay for: raise the budget.")
         if not waiting:
-            waiting = self._next_round(left)
+            first = max([*self._state.trials, *(request.number for request in self._state.requests)], default=-1) + 1
+            wanted = Rounds(self.settings, tuple(self.trials), self._width).next(left)
+            waiting = [each.request(number, self.settings) for number, each in enumerate(wanted, first)]
             if self._journal and waiting:
                 self._journal.add_round(waiting)
             elif self._journal and not self._state.finished:
@@ -190,8 +202,10 @@ class Search:
 
     def trial_for(self, request: Request) -> Trial:
         """Return the trial that a request describes."""
-        number, recipe, peak, steps = request.number, request.recipe, request.peak, request.steps
-        return self.settings.trial(recipe, peak, request.values, steps, number=number, dir=self._folder(number))
+        return self.settings.trial(
+            request.recipe, request.peak, request.values, request.steps,
+            size=request.size, number=request.number, dir=self._folder(request.number),
+        )  # fmt: skip
 
     def tell(self, trial: Trial | int, score: Any, seconds: float = 0.0) -> None:
         """Record the score of a trial, given itself or its number, and the time that it took if that is to count.
@@ -247,84 +261,29 @@ class Search:
                 return request
         raise ValueError(f"Trial {number} is not awaited; these are: {[request.number for request in waiting]}.")
 
+    def _usual_budget(self) -> float:
+        settings = self.settings
+        usual = _BUDGET + _BUDGET_A_SETTING * len(settings.also)
+        if settings.sizes[1:] or (settings.past and settings.past.doubt < _TELLING):
+            return min(max(_WITH_A_HEAD_START * usual, 2 * self._least_budget()), usual)
+        return usual
+
+    def _least_budget(self) -> float:
+        settings = self.settings
+        least = _FEWEST["epochs" if settings.whole_epochs else "updates"][1] * len(settings.recipes)
+        return least * settings.share_of(settings.smallest) / (settings.steps // settings.unit)
+
     def _check_budget(self) -> None:
         settings, name = self.settings, "epochs" if self.settings.whole_epochs else "updates"
         length, (shortest, least) = settings.steps // settings.unit, _FEWEST[name]
         if length < shortest:
             raise ValueError(f"A run of {length} {name} is too short to tune: it takes {shortest}. Raise steps.")
-        if round(self._budget * length, 6) < (least := least * len(settings.recipes)):
+        if (ratio := round(self._budget / (needed := self._least_budget()), 6)) < 1:
+            least *= len(settings.recipes)
             raise ValueError(
                 f"A search needs {least} {name} to spend, and budget={self._budget:g} for a run of {length:,} "
-                f"allows {math.floor(self._budget * length):,}: pass budget={math.ceil(10 * least / length) / 10:g}."
+                f"allows {math.floor(ratio * least + 1e-3):,}: pass budget={math.ceil(round(10 * needed, 6)) / 10:g}."
             )
-
-    def _planner(self, recipe: int, measured: costs.Costs) -> Planner:
-        settings = self.settings
-        shortest = settings.unit if settings.whole_epochs else _SHORTEST
-        is_timed = measured.is_timed or not (measured.planned or settings.whole_epochs)
-        bounds = settings.bounds[recipe]
-        return Planner(settings.steps, self._width, bounds, settings.unit, shortest, measured.planned, is_timed)
-
-    def _next_round(self, left: float) -> list[Request]:
-        settings, trials = self.settings, self.trials
-        measured, varied = costs.measure(trials, settings.steps), [trial for trial in trials if trial.explores]
-        kept, wanted = 0.0, []
-        if settings.also:
-            total = costs.spent(trials, measured.planned) + left
-            kept = total - exploring.for_the_peak(total, settings.steps + measured.planned)
-        if not varied:
-            wanted = self._round_for_the_peak(measured, round(left - kept, 6))
-        if settings.also and not wanted:
-            wanted = self._round_for_the_settings(measured, costs.spent(varied, measured.planned), left)
-        first = max([*self._state.trials, *(request.number for request in self._state.requests)], default=-1) + 1
-        return [self._request(number, recipe, step) for number, (recipe, step) in enumerate(wanted, first)]
-
-    def _round_for_the_settings(self, measured: costs.Costs, spent: float, left: float) -> list[tuple[int, Step]]:
-        """Only the best recipe's settings are tuned, and none if the peak's search was inconclusive."""
-        found = conclude_peak(self.settings, tuple(trial for trial in self.trials if not trial.explores))
-        if not found.conclusive:
-            return []
-        surface = evidence.surface(self.settings, self.trials, found.recipe, found.maximize, FINAL_DRAWS)
-        planner, longest = self._planner(found.recipe, measured), max(trial.steps for trial in found.trials)
-        return [(found.recipe, step) for step in exploring.next_round(planner, surface, longest, spent, left)]
-
-    def _round_for_the_peak(self, measured: costs.Costs, left: float) -> list[tuple[int, Step]]:
-        settings, trials = self.settings, self.trials
-        own = evidence.by_recipe(settings, trials)
-        if own[1:]:  # Plan as if none had stopped early, so that the recipes' lengths stay alike.
-            left -= sum(trial.steps - trial.updates for trial in trials)
-        maximize, doubt, is_settled = direction(settings, own[0])
-        if doubt and is_settled:
-            return []
-        share = left / len(own)
-        rounds = [self._round_of(self._planner(i, measured), some, maximize, share) for i, some in enumerate(own)]
-        if doubt and 2 < len(own[0]) < _MOST_IN_DOUBT and rounds[0]:
-            # Try both ways up, as long as trials are short.
-            planner = self._planner(0, measured)
-            both = dict.fromkeys(rounds[0][:1] + self._round_of(planner, own[0], not maximize, share)[:1])
-            if planner.ladder(steps := min(step.steps for step in both), share - 2 * (steps + planner.overhead)):
-                rounds[0] = [step for step in both if step.steps == steps]
-        # Recipes move to a longer length together: those that are ready wait for the others.
-        shortest = min((steps[0].steps for steps in rounds if steps), default=0)
-        return [(i, step) for i, steps in enumerate(rounds) for step in steps if steps[0].steps == shortest]
-
-    def _request(self, number: int, recipe: int, step: Step) -> Request:
-        settings, moved = self.settings, zip(self.settings.also, step.positions, strict=False)
-        values = settings.today | {each.name: each.value_at(position) for each, position in moved}
-        peak = settings.peak_at(step.octave, 3)
-        return Request(number, recipe, peak, step.steps, values=values, explores=bool(step.positions))
-
-    def _round_of(self, planner: Planner, trials: tuple[TrialRecord, ...], maximize: bool, left: float) -> list[Step]:
-        if trials and (
-            left < min(trial.steps for trial in trials) + planner.overhead or verdict.dead_end(self.settings, trials)
-        ):
-            return []
-        if trials and all(trial.diverged for trial in trials):
-            return [Step(min(trial.steps for trial in trials), planner.bounds[0])]
-        done = [Step(trial.steps, math.log2(trial.peak)) for trial in trials]
-        if len(trials) <= 2 and (opening := planner.opening(left, evidence.guess(self.settings, trials), done)):
-            return opening
-        return planner.next_round(evidence.posterior(self.settings, trials, maximize, _DRAWS), left)
 
     def _folder(self, number: int) -> Path:
         if not (self._journal or self._scratch):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,13 @@ from stepsize.schedules import Schedule, arguments, linear, parse
 from stepsize.schedules.data import from_data, to_data
 from stepsize.search.also.runs import stretched, warmed_up
 from stepsize.search.also.setting import Dimension
+from stepsize.search.also.sizes import Size, read_sizes
 from stepsize.search.model.posterior import HIGHEST, LOWEST
 from stepsize.trials.trial import Trial
 
 DEFAULT_RECIPE = linear(warmup="20%")
 """Of the schedules measured on the benchmark's jobs, the best on average and the most forgiving."""
-BINDING = ("steps", "recipes", "seed", "metric", "whole_epochs", "also")
+BINDING = ("steps", "recipes", "seed", "metric", "whole_epochs", "also", "sizes")
 """The settings that decide what a trial scores. The others may change while a search goes on."""
 
 
@@ -28,6 +29,15 @@ def read_recipes(given: Any) -> list[Schedule]:
     if not given:
         raise ValueError("schedule=[] is empty: give at least one schedule, or leave it out.")
     return [parse(recipe) for recipe in given]
+
+
+@dataclass(frozen=True)
+class Past:
+    """What earlier runs say of the full run: its best octave, their doubt as a standard deviation, and other values."""
+
+    octave: float
+    doubt: float
+    values: dict[str, float] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -44,10 +54,15 @@ class Settings:
     whole_epochs: bool = False
     max_peak: float | None = None
     also: tuple[Dimension, ...] = ()
+    sizes: tuple[Size, ...] = ()
+    max_size: str | None = None
+    past: Past | None = None
 
     def __post_init__(self) -> None:
         if self.start is not None and not 2**LOWEST <= self.start <= 2**HIGHEST:
             raise ValueError(f"start={self.start} is a guess of the best peak: give a rate such as 3e-4.")
+        if self.max_size is not None and self.max_size not in (names := [size.name for size in self.sizes]):
+            raise arguments.unknown("max_size", self.max_size, names) if names else ValueError("max_size needs sizes=.")
         if self.steps % self.unit:
             raise ValueError(f"steps={self.steps} is no whole number of epochs of steps_per_epoch={self.unit}.")
         for recipe, (lowest, highest) in zip(self.recipes, self.bounds, strict=True):
@@ -77,6 +92,26 @@ class Settings:
         highest = HIGHEST if self.max_peak is None else math.log2(arguments.positive("max_peak", self.max_peak))
         return [(_lowest_octave(recipe), min(highest, HIGHEST)) for recipe in self.recipes]
 
+    @property
+    def smallest(self) -> str | None:
+        """The name of the size that is scouted."""
+        return self.sizes[0].name if self.sizes else None
+
+    @property
+    def target(self) -> str | None:
+        """The name of the full run's size."""
+        return self.sizes[-1].name if self.sizes else None
+
+    @property
+    def allowed(self) -> list[str | None]:
+        """The names of the sizes that trials may have, the smallest first."""
+        names: list[str | None] = [size.name for size in self.sizes] or [None]
+        return names[: names.index(self.max_size or self.target) + 1]
+
+    def share_of(self, size: str | None) -> float:
+        """Return a size's share of the full run's parameters."""
+        return next((each.parameters / self.sizes[-1].parameters for each in self.sizes if each.name == size), 1.0)
+
     def peak_at(self, octave: float, digits: int = 2) -> float:
         """Return the peak at an octave, as a person would write it."""
         return min(rounded(octave, digits), self.max_peak or math.inf)
@@ -98,6 +133,7 @@ class Settings:
         values: Mapping[str, float],
         steps: int | None = None,
         *,
+        size: str | None = None,
         number: int = 0,
         dir: Path | None = None,
     ) -> Trial:
@@ -110,20 +146,30 @@ class Settings:
         if self.whole_epochs and per_epoch:
             length = (steps or self.steps) // self.unit * per_epoch
         schedule = schedule.shrink(length) if steps else stretched(schedule, length, per_epoch)
-        trial = Trial(schedule, self.seed, dir, number=number, scratch=bool(steps), values=values)
-        trial.steps_per_epoch, trial._today = per_epoch, self.today
+        label = next((each.label for each in self.sizes if each.name == (size or self.target)), None)
+        trial = Trial(schedule, self.seed, dir, number=number, scratch=bool(steps), values=values, size=label)
+        trial.steps_per_epoch, trial._today, trial._owes_size = per_epoch, self.today, len(self.sizes) > 1
         return trial
 
     def to_data(self) -> dict[str, Any]:
         """Return the settings as a journal holds them."""
-        data = {name: to_data(getattr(self, name)) for name in self.__dataclass_fields__}
-        return data | {"also": [asdict(each) for each in self.also]}
+        others = {
+            "also": [asdict(each) for each in self.also],
+            "sizes": {size.name: size.parameters for size in self.sizes},
+            "past": self.past and asdict(self.past),
+        }
+        return {name: to_data(getattr(self, name)) for name in self.__dataclass_fields__ if name not in others} | others
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Settings:
         """Read the settings from a journal."""
-        also = tuple(Dimension(**each) for each in data.get("also", ()))
-        return cls(**{**data, "recipes": tuple(map(from_data, data["recipes"])), "also": also})
+        others: dict[str, Any] = {
+            "recipes": tuple(map(from_data, data["recipes"])),
+            "also": tuple(Dimension(**each) for each in data.get("also", ())),
+            "sizes": read_sizes(data.get("sizes") or None),
+            "past": data.get("past") and Past(**data["past"]),
+        }
+        return cls(**data | others)
 
 
 def rounded(octave: float, digits: int = 2) -> float:

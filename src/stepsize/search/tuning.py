@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 from stepsize.schedules import Schedule, arguments
 from stepsize.search.also.setting import Also
+from stepsize.search.also.sizes import Sizes
 from stepsize.search.driver import Driver
 from stepsize.search.executors.local import LocalWorkers, ThisProcess
 from stepsize.search.progress import SearchProgress
@@ -27,6 +28,9 @@ class TuneOptions(TypedDict, total=False):
 
     schedule: Schedule | str | Sequence[Schedule | str] | None
     also: Also | None
+    sizes: Sizes | None
+    max_size: Any
+    past: Any
     maximize: bool | None
     metric: str | None
     start: float | None
@@ -59,6 +63,9 @@ def tune(
     *,
     schedule: Schedule | str | Sequence[Schedule | str] | None = None,
     also: Also | None = None,
+    sizes: Sizes | None = None,
+    max_size: Any = None,
+    past: Any = None,
     maximize: bool | None = None,
     metric: str | None = None,
     start: float | None = None,
@@ -82,11 +89,15 @@ def tune(
         train: Runs the `Trial` that it is given from scratch, and returns a score or a dict of scores.
         steps: Optimizer updates in the full run.
         budget: The most that all trials may cost together, in full runs. Starting and scoring count too. The
-            default is 1.5, and 1 more for each other setting.
+            default is 1.5, and 1 more for each other setting; with `sizes` or `past`, a third of that.
         seed: The seed that every trial gets.
         schedule: A schedule to keep, whose peak is tuned, or a list of them to compare. The default is a
             linear decay to zero after a 20% warm-up.
         also: Other settings to tune, by name, with today's values. `train` takes each from `trial.values`.
+        sizes: Counts of parameters by any labels. The largest is the model to be trained, and the others stand in for
+            it. `train` builds the one that `trial.size` names.
+        max_size: The label of the largest size that a trial may have.
+        past: Runs of a similar job to start from: anything that `suggest` takes.
         maximize: Whether higher scores are better. Left out, the trials show it.
         metric: The key of the score, when `train` returns a dict.
         start: Your present rate, or another guess of the best peak. It saves scouting, and need not be close.
@@ -114,8 +125,8 @@ def tune(
     with ExitStack() as stack:
         search = Search(
             steps, budget, seed, schedule=schedule, maximize=maximize, metric=metric, start=start, workers=workers,
-            steps_per_epoch=steps_per_epoch, whole_epochs=whole_epochs, max_peak=max_peak,
-            also=also, journal=None if dry_run else journal, job=train, same_job=same_job,
+            steps_per_epoch=steps_per_epoch, whole_epochs=whole_epochs, max_peak=max_peak, sizes=sizes,
+            max_size=max_size, past=past, also=also, journal=None if dry_run else journal, job=train, same_job=same_job,
         )  # fmt: skip
         stack.enter_context(search)
         if dry_run:

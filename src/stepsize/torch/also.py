@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import BatchSampler, DataLoader
 
@@ -27,16 +28,19 @@ class TorchResult(TuneResult):
 
     layout: Layout | None = field(default=None, hash=False)
 
-    def apply(self, optimizer: Optimizers) -> None:
+    def apply(self, optimizer: Optimizers, model: nn.Module | None = None) -> None:
         """Give an optimizer, or a list of them, the peak and the values that were found.
 
         It may be the one that was tuned, or a new one built alike. If `"groups"` split a lone group, it is split here
         too, so do this before loading a checkpoint of the full run. The warm-up is in `schedule`, and a batch size is
-        for you to give the loader.
+        for you to give the loader. Pass the model too if the search was on other sizes of it, and split a group.
         """
         peak = self.trial().peak
         optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
-        configure(optimizers, self.layout, self.values)
+        layout = self.layout
+        if layout and model:
+            layout = layout.for_model(model, [group for each in optimizers for group in each.param_groups])
+        configure(optimizers, layout, self.values)
         owned = [(group, each) for each in optimizers for group in each.param_groups]
         for group, _ in owned:
             group["initial_lr"] = base_of(group)
@@ -51,7 +55,7 @@ class TorchResult(TuneResult):
 def todays_values(loop: Loop, also: Also | None) -> tuple[dict[str, float | Setting | None], Layout | None]:
     """Fill in the value of each setting that is only named. Return the groups' layout too, if that is to be tuned."""
     given, layout = as_mapping(also), None
-    groups = [group for optimizer in loop.optimizers for group in optimizer.param_groups]
+    groups = loop.groups
     seen: dict[str, Any] = {name: values.value_in(groups, name) for name in values.names_in(groups)} | {"warmup": None}
     if "groups" in given:
         layout = Layout.of(loop.model, groups)

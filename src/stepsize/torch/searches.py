@@ -6,20 +6,19 @@ import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import torch
 from torch import nn
 
 from stepsize import search
 from stepsize.search import RangeTestResult
-from stepsize.search.journal.identity import digest
+from stepsize.search.also.sizes import read_sizes
 from stepsize.search.ranging import planned_run, read_curve, sweep_schedule
 from stepsize.search.settings import DEFAULT_RECIPE
 from stepsize.search.tuning import TuneOptions
-from stepsize.torch.also import TorchResult, configure, rebatched, todays_values
-from stepsize.torch.scheduling.layout import Layout
+from stepsize.torch.also import TorchResult, todays_values
+from stepsize.torch.jobs import Build, BuiltJob, LiveJob, built
 from stepsize.torch.scheduling.scheduler import Scheduler
 from stepsize.torch.training.batches import Stream
 from stepsize.torch.training.loop import Loop, Loss, Optimizers
@@ -33,33 +32,11 @@ _PROBES = 50  # Four forward passes at every second update cost about half as mu
 _LEAST_FALL = 0.05  # Of the spread between batches.
 
 
-@dataclass(frozen=True)
-class _Job:
-    """A loop as a training function."""
-
-    loop: Loop
-    metric: str | None
-    layout: Layout | None
-
-    def __call__(self, trial: Trial) -> float:
-        with training(self.loop, trial.seed) as session:
-            configure(self.loop.optimizers, self.layout, values := dict(trial.values))
-            batches = Stream(rebatched(self.loop.train_batches, values.get("batch_size")))
-            scheduler = Scheduler(self.loop.optimizer, trial.schedule)
-            for _ in range(trial.steps):
-                trial.report(session.update(batches, scheduler))
-            return session.evaluate(self.metric)
-
-    def identity(self) -> dict[str, str]:
-        """Digest the options, since one such as clipping may not show in the short trial that checks a journal."""
-        return {name: digest(getattr(self.loop, name)) for name in ("accumulate", "clip", "autocast")}
-
-
 def tune(
-    model: nn.Module,
-    optimizer: Optimizers,
-    loss: Loss,
-    train_batches: Iterable[Any],
+    model: nn.Module | Build,
+    optimizer: Optimizers | Loss | None = None,
+    loss: Loss | Iterable[Any] | None = None,
+    train_batches: Iterable[Any] | None = None,
     valid_batches: Iterable[Any] | None = None,
     *,
     epochs: float | None = None,
@@ -75,6 +52,9 @@ def tune(
 ) -> TorchResult:
     """Find the best peak rate for training a model from its present state, and leave that state as it was.
 
+    With `sizes`, one function takes the place of the first two arguments: `tune(build, loss, train_batches, ...)`.
+    `build(size)` returns a new model and its optimizer.
+
     With a `DistributedDataParallel` model, call it in every process.
 
     Args:
@@ -85,7 +65,7 @@ def tune(
         valid_batches: Batches whose mean loss is a trial's score.
         epochs: The length of the full run, in passes over `train_batches`.
         steps: The length of the full run in updates, in place of `epochs`.
-        budget: The most that all trials may cost together, in full runs: 1.5, or more with `also`.
+        budget: The most that all trials may cost together, in full runs: by default, as for `stepsize.tune`.
         seed: Seeds data order and dropout in every trial.
         score: `score(model)` in place of the validation loss. It is called in eval mode, without gradients.
         accumulate: Batches in an update.
@@ -96,11 +76,20 @@ def tune(
             needs only names: `"weight_decay"`, `"momentum"`, `"beta2"` or another of the optimizer's, `"warmup"`,
             `"batch_size"`, and `"groups"` for the ratios between the groups' rates.
     """
-    loop = Loop(model, optimizer, loss, train_batches, valid_batches, score, accumulate, clip, autocast)
+    build, given = None, [model, optimizer, loss, train_batches, valid_batches]
+    if callable(model) and not isinstance(model, nn.Module):
+        build, sizes = model, read_sizes(options.get("sizes"))
+        if not sizes:
+            raise ValueError("A function that builds the model needs sizes=, as in sizes={'small': 3e7, 'xl': 1.3e9}.")
+        with built(build, sizes[0].label, seed) as smallest:
+            given = [*smallest, *(each for each in given[1:] if each is not None), None, None]
+    elif len(options.get("sizes") or ()) > 1:
+        raise ValueError("With sizes=, give a function in place of the model and optimizer: build(size) returns both.")
+    loop = Loop(*cast("list[Any]", given[:5]), score, accumulate, clip, autocast)  # type: ignore[call-arg]
     loop.check_scorable()
     if score is None and (options.get("metric") or options.get("maximize")):
         raise ValueError("metric= and maximize= describe a score of your own: pass score=lambda model: ... too.")
-    per_epoch, ranks = loop.steps_per_epoch, Ranks(model)
+    per_epoch, ranks = loop.steps_per_epoch, Ranks(loop.model)
     if (epochs is None) == (steps is None):
         raise ValueError("Give the length of the full run as either epochs= or steps=.")
     if epochs is not None and per_epoch is None:
@@ -116,8 +105,9 @@ def tune(
         if options.get("executor") or (options.get("workers") or 1) > 1:
             raise ValueError("A DDP model already runs each trial in all its processes: drop workers= and executor=.")
         options["retries"] = 0
+    metric = options.get("metric")
     result: Any = ranks.lead_or_follow(
-        _Job(loop, options.get("metric"), layout),
+        BuiltJob(loop, metric, layout, build=build) if build else LiveJob(loop, metric, layout),
         lambda train: search.tune(train, total, budget, seed, dry_run=dry_run, **options),
     )
     return result if dry_run else TorchResult(**vars(result), layout=layout)

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from stepsize.schedules.arguments import unknown
 from stepsize.trials.trial import Trial
 
+type Purpose = Literal["peak", "timing", "size", "settings"]
 _CURVE_POINTS = 100
 _LAST_SHARE = 0.2
 
@@ -24,7 +25,8 @@ class Request:
         peak: Its peak.
         steps: Its length. With another batch size than today's, it takes as many samples as this many updates do now.
         values: Its other settings.
-        explores: Whether it serves to tune those, once the search for the peak at today's values is over.
+        size: The name of its model's size, if the search has several.
+        purpose: What it serves: finding the peak, timing a size, carrying the peak up the sizes, or the other settings.
     """
 
     number: int
@@ -32,7 +34,8 @@ class Request:
     peak: float
     steps: int
     values: dict[str, int | float] = field(default_factory=dict, hash=False, kw_only=True)
-    explores: bool = field(default=False, kw_only=True)
+    size: str | None = field(default=None, kw_only=True)
+    purpose: Purpose = field(default="peak", kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Outcome:
         steps_per_epoch: The length of an epoch, if the job told its trial.
         present_peak: The job's own rate, likewise.
         metric: The score's name, if it came in a dict of one.
-        failure: The error that its other settings caused, such as a batch too large for the memory.
+        failure: The error that its size or other settings caused, such as a batch too large for the memory.
     """
 
     score: float | None

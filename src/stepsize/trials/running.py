@@ -3,6 +3,7 @@
 import gc
 import math
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from stepsize.trials.record import Outcome, outcome_of
 from stepsize.trials.trial import Trial, TrialNotObeyedError, TrialStopped
 
 type Train = Callable[[Trial], Any]
+NO_MEMORY = re.compile(r"(?i)out ?of ?memory|MemoryError|resource_?exhausted|allocate memory|bad_alloc|\bSIGKILL\b")
 HARMLESS_PEAK = 2e-10
 """An error that persists down to here is a bug, and its traceback is shown."""
 
@@ -35,10 +37,12 @@ def is_one_of_several() -> bool:
 
 def is_passing_failure(error: BaseException) -> bool:
     """Whether another attempt might succeed: memory ran out, a worker died or a command failed."""
-    return isinstance(error, MemoryError | BrokenExecutor | TrialFailedError) or any(
-        sign in f"{type(error).__name__} {error}".lower()
-        for sign in ("outofmemory", "out of memory", "resource_exhausted", "resourceexhausted", "allocate memory")
-    )
+    return isinstance(error, TrialFailedError) or lacks_memory(error)
+
+
+def lacks_memory(error: BaseException) -> bool:
+    """Whether an error says that memory ran out, or that a process was killed, as one that takes it all is."""
+    return isinstance(error, BrokenExecutor) or bool(NO_MEMORY.search(f"{type(error).__name__} {error}"))
 
 
 def may_be_divergence(error: BaseException) -> bool:

@@ -55,6 +55,7 @@ class Trial:
         number: int = 0,
         scratch: bool = False,
         values: Mapping[str, float] | None = None,
+        size: Any = None,
     ) -> None:
         self._schedule = parse(schedule)
         if self._schedule.total is None:
@@ -74,6 +75,7 @@ class Trial:
         self._values = dict(values or {})
         self._today = self._values  # The user's own values, which a search fills in.
         self._values_read: set[str] = set()
+        self._size, self._owes_size = size, False  # A search with several sizes has the job read it.
         self._clocks: list[Callable[[], int]] = []
 
     @property
@@ -87,6 +89,12 @@ class Trial:
     def values(self) -> dict[str, Any]:
         """The other settings that are being tuned, by name. The job must apply each, unless an adapter does."""
         return Values(self._values, self._values_read)
+
+    @property
+    def size(self) -> Any:
+        """The label of the model to build, where the search has `sizes`."""
+        self._owes_size = False
+        return self._size
 
     @property
     def peak(self) -> float:
@@ -145,6 +153,10 @@ class Trial:
             )
         if diverged:
             return
+        if self._owes_size:
+            raise TrialNotObeyedError(
+                "train() never read trial.size, so every trial would train the same model: build the one that it names."
+            )
         if unread := [name for name in self._values if name not in self._values_read]:
             where = "trial.schedule" if unread[0] == "warmup" else f"trial.values[{unread[0]!r}]"
             raise TrialNotObeyedError(
@@ -168,7 +180,8 @@ class Trial:
         return vars(self) | {"cleanups": ExitStack(), "_clocks": []}  # These belong to the process that runs it.
 
     def __repr__(self) -> str:
-        return f"Trial({self._schedule!r}, seed={self.seed}{f', values={self._values}' * bool(self._values)})"
+        others = f", values={self._values}" * bool(self._values) + f", size={self._size!r}" * (self._size is not None)
+        return f"Trial({self._schedule!r}, seed={self.seed}{others})"
 
 
 type ScheduleLike = Schedule | str | Mapping[str, Any] | Trial

@@ -42,7 +42,7 @@ def test_each_kind_of_setting_moves_on_its_own_scale(name, given, position, valu
 @given(st.sampled_from(["x", "momentum", "weight_decay", "dropout"]), st.floats(1e-9, 0.7), st.floats(-30, 30))
 def test_values_keep_within_bounds_and_near_their_position(name, today, position):
     dimension = one(name, today)
-    axis, value = dimension.axis_short_of(), dimension.value_at(position)
+    axis, value = dimension.axis(dimension.today), dimension.value_at(position)
     assert dimension.low <= value <= dimension.high
     assert dimension.position(value) == pytest.approx(min(max(position, axis.low), axis.high), abs=0.08)
     assert dimension.value_at(0) == today

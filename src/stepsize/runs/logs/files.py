@@ -24,6 +24,13 @@ def read_tables(path: Path, named: Collection[str], *, finished: bool = False) -
         return _read_folder(path, named)
     if "tfevents" in path.name:
         return _read_events([path], path.parent)
+    table = read_table(path, named, finished=finished)
+    runs = _side_by_side(table) or _one_below_another(table) or {".": table}
+    return {name: _one_column_a_metric(table) for name, table in runs.items()}
+
+
+def read_table(path: Path, named: Collection[str], *, finished: bool) -> Table:
+    """Read a text file as one table."""
     if path.stat().st_size > LARGEST_TEXT:
         raise ValueError(f"The file is larger than the limit of {LARGEST_TEXT // 10**9} GB: keep every tenth row.")
     # A crash can leave zero bytes at the end, and the CSVLogger of Keras on Windows ends lines in CR CR LF.
@@ -32,9 +39,7 @@ def read_tables(path: Path, named: Collection[str], *, finished: bool = False) -
         raise ValueError("This is not UTF-8 text. From a spreadsheet, save it as CSV UTF-8.")
     if not text or text.isspace():
         raise ValueError("The file is empty.")
-    table = read_json(text) if is_json(text) else read_delimited(text, named, finished=finished)
-    runs = _side_by_side(table) or _one_below_another(table) or {".": table}
-    return {name: _one_column_a_metric(table) for name, table in runs.items()}
+    return read_json(text) if is_json(text) else read_delimited(text, named, finished=finished)
 
 
 def _read_events(files: list[Path], root: Path) -> dict[str, Table]:

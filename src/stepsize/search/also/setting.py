@@ -24,7 +24,7 @@ _ROLES = {
 }
 _AVERAGES = r"(\w+_)?(rho|ema)(_\w+)?"
 _CHANCES = r"\w*(drop|smoothing|prob)\w*"
-_TAKEN = ("peak", "floor", "steps", "epochs", "seed", "schedule", "dir", "lr", "learning_rate")
+_TAKEN = ("peak", "floor", "steps", "epochs", "seed", "schedule", "dir", "size", "lr", "learning_rate")
 _FACTOR = 100  # Either way, unless the role says otherwise.
 _CLOSER_TO_ONE = 20
 _LINEAR_SPAN = 8  # What the whole range of a linear setting counts as, in octaves.
@@ -74,14 +74,15 @@ class Dimension:
     role: str
     is_integer: bool = False
 
-    def axis_short_of(self, failed: Iterable[float] = ()) -> Axis:
+    def axis(self, expected: float, failed: Iterable[float] = ()) -> Axis:
         """Return the setting as the model sees it. It keeps halfway to the values of trials that failed."""
         low, high = sorted(map(self.position, (self.low, self.high)))
         halfway = [self.position(value) / 2 for value in failed]
         low, high = max([low, *(x for x in halfway if x < 0)]), min([high, *(x for x in halfway if x > 0)])
+        best = self.position(min(max(expected, self.low), self.high))
         if self.scale == "linear":  # What is known of a role is known on its own scale.
-            return Axis("other", low, high)
-        return Axis(self.role, low, high, math.log2(abs(self.today - self._origin)))
+            return Axis("other", low, high, expected=best)
+        return Axis(self.role, low, high, math.log2(abs(self.today - self._origin)), best)
 
     @property
     def given(self) -> Setting:
@@ -114,7 +115,7 @@ class Dimension:
         return round(value) if self.is_integer else float(value)
 
 
-def _role_of(name: str) -> str:
+def role_of(name: str) -> str:
     """Return the kind of setting that a name suggests, by which the model knows what to expect of it."""
     return next((role for role, pattern in _ROLES.items() if re.fullmatch(pattern, name.lower())), "other")
 
@@ -158,7 +159,7 @@ def _setting(name: str, given: float | Setting | None, recipes: tuple[Schedule, 
 
 
 def _settle(name: str, setting: Setting, recipes: tuple[Schedule, ...]) -> Dimension:
-    role, today = setting.role or _role_of(name), setting.value
+    role, today = setting.role or role_of(name), setting.value
     given = [number for number in (today, setting.low, setting.high) if number is not None]
     is_integer = all(isinstance(number, numbers.Integral) for number in given) and role in ("other", "batch", "warmup")
     if role == "momentum" and (moving := next((recipe for recipe in recipes if recipe.momentum), None)):

@@ -18,16 +18,13 @@ from stepsize.search.commands.result_files import read_score
 from stepsize.search.commands.scores import ScoreError, ScoreReader
 from stepsize.search.commands.watch import Watch
 from stepsize.search.journal import identity
-from stepsize.trials.running import TrialCrashedError, TrialFailedError
+from stepsize.trials.running import NO_MEMORY, TrialCrashedError, TrialFailedError
 from stepsize.trials.trial import LOG, Trial, TrialNotObeyedError
 
 _SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml", ".gin", ".cfg", ".ini")
 _UPLOADS = re.compile(r"--push[_-]to[_-]hub(?![\w-]|[ =](?:false|no|0)\b)", re.IGNORECASE)
 _REOPENS_OUTPUT = re.compile(r"/dev/(std(out|err)|fd/[12])|/proc/self/fd/[12]")
-_NOT_THE_RATE = re.compile(
-    r"out ?of ?memory|MemoryError|resource_?exhausted|allocate memory|bad_alloc|No space left|\bSIGKILL\b",
-    re.IGNORECASE,
-)
+_NOT_THE_RATE = re.compile(f"{NO_MEMORY.pattern}|No space left")
 _CANNOT_START = (126, 127)
 _SIGNALLED = 128
 _LINES_SHOWN, _LINES_SEARCHED = 20, 100
@@ -39,7 +36,7 @@ class Command:
 
     Args:
         arguments: The program and its arguments, with the placeholders `{peak}`, `{floor}`, `{steps}`, `{epochs}`,
-            `{warmup}`, `{seed}`, `{schedule}` and `{dir}`, or multiples such as `{peak/10}`. Each other
+            `{warmup}`, `{seed}`, `{schedule}`, `{size}` and `{dir}`, or multiples such as `{peak/10}`. Each other
             setting that is tuned has one too, such as `{weight_decay}`.
         metric: The score's name in the output. Left out, the last line is the score.
         result_file: A file to read the score from instead; it may hold placeholders.
@@ -122,7 +119,7 @@ class Command:
 
     def __call__(self, trial: Trial) -> float:
         """Run the program for one trial, keeping its output in the trial's folder."""
-        self._check_takes(trial.values)
+        self._check_takes([*trial.values, *["size"] * trial._owes_size])
         result = self.folder / placeholders.fill(self.result_file, trial, str(trial.dir)) if self.result_file else None
         with self._watch.sole_use(result) if result else nullcontext(), self._watch.during(trial):
             return self._run(trial, result)
@@ -135,7 +132,7 @@ class Command:
         return Masker(self.arguments)
 
     def _check_takes(self, settings: Collection[str]) -> None:
-        used = placeholders.names_in(self.arguments, [*settings, *self.also])
+        used = placeholders.names_in(self.arguments, {*settings, *self.also} - {"size"})
         for name in settings:
             if name not in used and not (name == "warmup" and "schedule" in used):
                 raise ValueError(f"The command has no {{{name}}}, so every trial would run with the same {name}.")

@@ -8,7 +8,7 @@ from stepsize.trials.trial import Trial
 
 _RATES = ("peak", "floor")
 _COUNTS = ("steps", "epochs", "warmup")
-NAMES = (*_RATES, *_COUNTS, "seed", "schedule", "dir")
+NAMES = (*_RATES, *_COUNTS, "seed", "schedule", "size", "dir")
 _IN_CHECKPOINT_NAMES = ("epoch", "step")
 _BRACES = re.compile(r"(?<!\$)\{(?:\{(?P<escaped>[^{}]+)\}|(?P<inside>[^{}]+))\}")
 _FIELD = re.compile(r"(?P<name>[A-Za-z_]\w*)(?: ?(?P<sign>[*/]) ?(?P<factor>(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?))?")
@@ -38,6 +38,7 @@ def fill(argument: str, trial: Trial, folder: str) -> str:
     rates |= {name: value for name, value in trial.values.items() if isinstance(value, float) and name not in counts}
     counts = {name: value for name, value in trial.values.items() if isinstance(value, int)} | counts
     values = {**rates, **counts, "seed": trial.seed, "schedule": schedule, "dir": folder}
+    values["size"] = "{size}" if trial.size is None else trial.size  # Without sizes, the braces are the program's.
 
     def text(braces: re.Match[str]) -> str:
         if escaped := braces["escaped"]:

@@ -80,7 +80,7 @@ def _read_header(path: Path, header: _Header) -> Contents:
     if header.stepsize_journal == 1:  # It called recipes shapes, and digested a job in another way.
         settings = {"recipes" if name == "shapes" else name: value for name, value in header.settings.items()}
         return Contents(Settings.from_data(settings), {}, format=1)
-    if header.stepsize_journal not in (2, FORMAT):  # Format 2 lacks only the other settings.
+    if header.stepsize_journal not in (2, FORMAT):  # Format 2 lacks only other settings and sizes.
         raise JournalError(f"{path} has format {header.stepsize_journal}: upgrade stepsize to read it.")
     return Contents(Settings.from_data(header.settings), header.job, format=header.stepsize_journal)
 
@@ -98,6 +98,14 @@ def _encode(contents: Contents) -> bytes:
     entries = [_Entry(round=contents.requests)] if contents.requests else []
     entries += [_Entry(trial=trial) for trial in contents.trials.values()] + [_Entry(finished=True)] * contents.finished
     return msgspec.json.Encoder().encode_lines([_Header(FORMAT, contents.settings.to_data(), contents.job), *entries])
+
+
+def is_journal(path: Path) -> bool:
+    """Whether a file starts as a journal does."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _OPENING in file.read(2 * len(_OPENING))
 
 
 def read(path: str | os.PathLike[str]) -> Contents:
@@ -147,6 +155,8 @@ class Journal:
                 shown = "schedule" if name == "recipes" else name
                 if name == "also":
                     old, new = ({each.name: each.given for each in also} for also in (old, new))
+                elif name == "sizes":
+                    old, new = ({each.name: each.parameters for each in sizes} for sizes in (old, new))
                 raise JournalMismatchError(f"{self.path} is from a search with {shown}={old!r}, not {new!r}. {fresh}")
         if changed := identity.changes(stored.job, job):
             raise JournalMismatchError(

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 _SEARCH_OPTIONS = {"budget", "workers", "executor", "time_limit", "progress", "same_job", "retries", "dry_run"}
-_SEARCH_OPTIONS |= {"maximize", "start", "steps_per_epoch", "max_peak"}
+_SEARCH_OPTIONS |= {"maximize", "start", "steps_per_epoch", "max_peak", "max_size", "past"}
 
 
 def digest(content: object) -> str:

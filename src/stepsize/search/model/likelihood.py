@@ -66,6 +66,7 @@ class Likelihood:
         # The gentlest trial defines the gains, so its own is no news.
         self._counted = (np.arange(len(trials.rung)) != trials.gentlest).astype(np.float32)
         self._members = (np.arange(len(self._longer))[:, None] == trials.rung) * self._counted * ~self._diverged.T
+        self._lesser = _next_below(trials)
         self._distrust = 1 - priors().errors.growth * self._longer[trials.rung]
 
         waking = priors().waking
@@ -74,7 +75,7 @@ class Likelihood:
         slow = half_awake**2 / (half_awake**2 + seen**2)
         # A gain that has since grown faster than the length was not the real thing either.
         behind = np.minimum(self._seen / self._seen.max() * np.exp2(-0.9 * self._longer), 10)
-        sudden = 1 / (1 + behind**4) * (self._longer < 0) * (job.room > 0)
+        sudden = 1 / (1 + behind**4) * np.minimum(self._longer**2, 1) * (job.room > 0)
         slow = np.maximum(slow, np.maximum.accumulate(sudden[::-1])[::-1])
         early = waking.steps / (waking.steps + job.steps * np.exp2(trials.rung_lengths[:, None]))
         self.asleep: Floats = (slow * early).astype(np.float32)
@@ -91,12 +92,12 @@ class Likelihood:
         valley, octaves = self.valleys(draws).rows(trials.rung), self._octaves
         shares, broken = valley.gain(octaves), valley.breakdown(octaves)
 
-        # A rung is about as deep as its best trial implies, and no shallower than a cheaper one.
+        # A rung is about as deep as its best trial implies, and no shallower than a shorter or smaller one.
         head_start = shares[trials.gentlest] * (not self._job.untrained)
         reach = np.maximum(shares[trials.leaders] - head_start, _LEAST_REACH + errors.asleep * self.asleep)
         implied = np.maximum((self._seen - _LUCKIEST * scatter) / reach, self._seen)
-        for rung in range(1, len(implied)):
-            np.maximum(implied[rung], implied[rung - 1], out=implied[rung])
+        for rung, lesser in self._lesser:
+            np.maximum(implied[rung], implied[lesser], out=implied[rung])
         scale = implied[trials.rung]
         gains = self._gains + (scale[trials.gentlest] * head_start + scatter * draws["untrained"])
         error = scale * self._distrust * misfit(draws, shares, octaves > valley.place, self.asleep[trials.rung])
@@ -116,8 +117,17 @@ class Likelihood:
         # A valley lies well above the peaks that learn nothing.
         too_near = np.maximum(self._octaves[trials.gentlest] + _CLEARANCE - draws["place"], 0) * self._job.untrained
         of_trials -= too_near**2 / 2
-        unseen = np.log(implied[-1] / self._seen.max()) * errors.unseen  # Trials seldom miss nearly all of a valley.
+        unseen = np.log(implied.max(0) / self._seen.max()) * errors.unseen  # Trials seldom miss most of a valley.
         return Fit(of_trials + of_depths.sum(0) - unseen, depths, 1 / precision)
+
+
+def _next_below(trials: Observations) -> list[tuple[int, int]]:
+    """Pair each rung with the longest earlier rung of each size that is no larger than its own."""
+    pairs, latest = [], dict[float, int]()
+    for rung, size in enumerate(trials.rung_sizes.tolist()):
+        pairs += [(rung, lesser) for other, lesser in latest.items() if other <= size]
+        latest[size] = rung
+    return pairs
 
 
 def _wreck_density(gains: Floats, spread: Floats) -> Floats:

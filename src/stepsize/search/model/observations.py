@@ -23,6 +23,7 @@ class Job(NamedTuple):
         maximized: Whether the score is one to maximise, which seldom overfits as a loss does.
         room: The most that the score could gain, as a loss can fall to zero; 0 if that is not known.
         untrained: Whether the gentlest trial learnt nothing at all.
+        past: The octave that earlier runs say is best for it, and their doubt as a standard deviation.
     """
 
     steps: float
@@ -33,6 +34,7 @@ class Job(NamedTuple):
     maximized: bool = False
     room: float = 0.0
     untrained: bool = False
+    past: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -53,24 +55,29 @@ class Observations:
 
     @cached_property
     def _rungs(self) -> tuple[Floats, Ints]:
-        costs_and_sizes = np.stack(np.broadcast_arrays(self.lengths + self.sizes, self.sizes), axis=1)
-        rungs, index = np.unique(costs_and_sizes, axis=0, return_inverse=True)
+        pairs = np.stack(np.broadcast_arrays(self.lengths, self.sizes), axis=1)
+        rungs, index = np.unique(pairs, axis=0, return_inverse=True)
         return rungs.astype(np.float32), index.ravel()
 
     @property
     def rung(self) -> Ints:
-        """Each trial's rung. Rungs are in order of cost, and the last is the *anchor*."""
+        """Each trial's rung. Rungs are in order of length and then of size, and the last is the *anchor*."""
         return self._rungs[1]
+
+    @property
+    def rung_lengths(self) -> Floats:
+        """The length of each rung."""
+        return self._rungs[0][:, 0]
 
     @property
     def rung_sizes(self) -> Floats:
         """The size of each rung."""
         return self._rungs[0][:, 1]
 
-    @property
-    def rung_lengths(self) -> Floats:
-        """The length of each rung."""
-        return self._rungs[0][:, 0] - self.rung_sizes
+    def rung_at(self, length: float, size: float) -> int | None:
+        """Return the rung of this length and size, if it has had a trial."""
+        found = np.flatnonzero(np.abs(self._rungs[0] - (length, size)).max(1) < 1e-4)
+        return int(found[0]) if len(found) else None
 
     @cached_property
     def gentlest(self) -> int:

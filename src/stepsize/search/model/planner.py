@@ -37,7 +37,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Planner:
-    """Plans the trials of one recipe. Lengths and costs are in updates, and `left` is what remains of the budget.
+    """Plans the trials of one recipe and size. Lengths and costs are in its updates, like `left` of the budget.
 
     Attributes:
         steps: The length of the full run.
@@ -47,6 +47,8 @@ class Planner:
         shortest: The fewest updates of a trial.
         overhead: What a trial costs beyond its updates.
         is_timed: Whether that is known well.
+        size: That of the model, as log₂ of a share of the full run's.
+        share: What one of its updates costs, in those of the full run.
     """
 
     steps: int
@@ -56,6 +58,8 @@ class Planner:
     shortest: int = 4
     overhead: float = 0.0
     is_timed: bool = True
+    size: float = 0.0
+    share: float = 1.0
 
     def opening(self, left: float, guess: float | None, done: Sequence[Step] = ()) -> list[Step]:
         """Return the first trials that are not `done`: scouts, and one at a peak so low that it learns nothing.
@@ -93,7 +97,7 @@ class Planner:
             beyond = farther(posterior, _BEYOND[stage], self.bounds)
             count = min(max(self.width, 2 if beyond is None and (longer or room > 4) else 1), room)
             price = _PRICE * (steps + self.overhead) / left if longer else 0
-            options = most_telling(posterior, posterior.anchor[0], count, self.bounds, first=beyond)
+            options = most_telling(posterior, posterior.anchor[0], count, self.bounds, beyond, self.size)
             if worthwhile := [Step(steps, octave) for octave, worth in options if worth >= price or octave == beyond]:
                 return worthwhile
         if not longer:
@@ -106,7 +110,7 @@ class Planner:
             low, high = _SCOUTED if guess is None else (min(guess, _SCOUTED[0]), max(guess + 3, _SCOUTED[1] - 2))
             count = min(max(self.width, round((high - low) / 5) + 1), most)
             return [Step(longer[0], octave) for octave in self._spread(low, high, count)]
-        options = most_telling(posterior, math.log2(longer[0] / self.steps), count, self.bounds)
+        options = most_telling(posterior, math.log2(longer[0] / self.steps), count, self.bounds, size=self.size)
         return [Step(longer[0], octave) for octave, _ in options]
 
     def outline(self, left: float, guess: float | None) -> list[tuple[int, int]]:

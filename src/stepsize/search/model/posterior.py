@@ -1,7 +1,7 @@
 """What is believed of a job after its trials, and what follows for longer runs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from stepsize.search.model.likelihood import Fit, Likelihood, student
 from stepsize.search.model.observations import Floats, Job, Observations
 from stepsize.search.model.prior import TREND_STEPS, Parameters, Prior, priors
 from stepsize.search.model.sampler import sample
-from stepsize.search.model.surface.process import Ground
+from stepsize.search.model.surface.process import NEARLY_FULL, Ground
 from stepsize.search.model.valley import Valleys, valleys
 
 LOWEST, HIGHEST = -33.0, 10.0
@@ -38,7 +38,7 @@ class Posterior:
         count: The number of draws.
         anchor: The length and the size that the parameters describe.
         asleep: How little had been learnt there, and at the rungs just below.
-        sized: Whether the evidence is from smaller models than the full run's.
+        sizes: Those that the evidence is from.
     """
 
     def __init__(
@@ -48,30 +48,68 @@ class Posterior:
         count: int,
         anchor: tuple[float, float],
         asleep: tuple[float, float] = (0, 0),
-        sized: bool = False,
+        sizes: Collection[float] = (0,),
     ) -> None:
-        self.job, self.anchor, self.asleep, self._sized = job, anchor, asleep[0], sized
-        self.prior = prior = Prior(job, anchor[0], asleep, sized)
-        self.normal, self.log_evidence = sample(lambda z: log_likelihood(prior.parameters(z)), len(prior.names), count)
+        self.job, self.anchor, self.asleep, self.largest = job, anchor, asleep[0], max(sizes)
+        self._is_sized = any(sizes)
+        self.prior = prior = Prior(job, anchor[0], asleep, self._is_sized)
+
+        def of_normal(normal: Floats) -> Floats:
+            draws = prior.parameters(normal)
+            return log_likelihood(draws) + self._agreement(draws) if job.past else log_likelihood(draws)
+
+        self.normal, self.log_evidence = sample(of_normal, len(prior.names), count)
         self.draws = prior.parameters(self.normal)
         self._luck = np.random.default_rng(1).standard_normal((2, count), np.float32)
 
-    def valleys(self, length: float = 0.0) -> Valleys:
-        """Return draws of the valley at the full size, and at a length no shorter than the anchor's."""
-        ahead, draws, longer = priors().forecast, self.draws, max(length - self.anchor[0], 0)
-        midway = math.log2(self.job.steps) + self.anchor[0] + longer / 2
-        trend = float(np.interp(midway, np.log2(TREND_STEPS), ahead.trend))
-        drift = (ahead.carry + ahead.persistence * self.prior.facts["length"]) * draws["drift"] + trend
-        waking = self.asleep * (1 - 2 ** (-priors().waking.rate * longer))
-        rows = np.array([longer, waking, -self.anchor[1]], np.float32)[:, None, None]
-        going_on = draws | {"drift": drift, "bend": 0 * drift}
-        valley = valleys(going_on, rows[0], rows[1], rows[2] if self._sized else None)
-        place = valley.place + ahead.shift + math.hypot(ahead.doubt, ahead.wander * longer**0.5) * self._luck[0]
-        return valley._replace(place=place, edge=valley.edge + ahead.edge_wander * longer**0.5 * self._luck[1])
+    def expected(self, length: float = 0.0, size: float = 0.0, draws: Parameters | None = None) -> Valleys:
+        """Return draws of the valley at a length and a size, as far as the parameters tell it."""
+        ahead, draws, longer = priors().forecast, draws or self.draws, length - self.anchor[0]
+        if longer > 0:
+            midway = math.log2(self.job.steps) + self.anchor[0] + longer / 2
+            trend = float(np.interp(midway, np.log2(TREND_STEPS), ahead.trend))
+            drift = (ahead.carry + ahead.persistence * self.prior.facts["length"]) * draws["drift"] + trend
+            draws = draws | {"drift": drift, "bend": 0 * drift}
+        rows = np.array([longer, self.asleep - self.asleep_at(length), size - self.anchor[1]], np.float32)
+        longer_row, waking, larger = rows[:, None, None]
+        valley = valleys(draws, longer_row, waking, larger if self._is_sized else None)
+        return valley._replace(place=valley.place + ahead.shift * min(abs(self.anchor[0]), 1))
 
-    def regrets(self, lowest: float = LOWEST, highest: float = HIGHEST) -> tuple[Floats, Floats]:
-        """Return some octaves, and the full run's regret at each (row) by draw (column)."""
-        valley = self.valleys()
+    def asleep_at(self, length: float) -> float:
+        """Return how little a run of this length learns, from 0 to 1."""
+        return float(self.asleep * 2 ** (-priors().waking.rate * max(length - self.anchor[0], 0)))
+
+    def wandering(self, lengths: Floats, sizes: Floats) -> Floats:
+        """Return the covariances of the best peaks about their expected places, beyond all that was tried."""
+        ahead, longer, larger = priors().forecast, lengths - self.anchor[0], sizes - self.largest
+        by_length, by_size = (np.minimum.outer(each, each).clip(min=0) for each in (longer, larger))
+        return ahead.wander**2 * by_length + ahead.size_wander**2 * by_size
+
+    def valleys(self, length: float = 0.0, size: float = 0.0) -> Valleys:
+        """Return draws of the valley at a length and a size."""
+        valley, variance = self.expected(length, size), self._variance(length, size)
+        place, spread = valley.place, np.sqrt([variance])
+        if self.job.past and length == size == 0:
+            # Earlier runs narrow the wandering too, and the less so the farther they are from the trials.
+            miss, doubt = self.job.past[0] - place, self.job.past[1]
+            share = variance / (variance + doubt**2 * (3 + miss**2 / (variance + doubt**2)) / 4)
+            place, spread = place + share * miss, np.sqrt((1 - share) * variance)
+        edge_spread = priors().forecast.edge_wander * max(length - self.anchor[0], 0) ** 0.5
+        return valley._replace(place=place + spread * self._luck[0], edge=valley.edge + edge_spread * self._luck[1])
+
+    def _variance(self, length: float, size: float) -> float:
+        return priors().forecast.doubt ** 2 + self.wandering(np.array([length]), np.array([size])).item()
+
+    def _agreement(self, draws: Parameters) -> Floats:
+        """The log-likelihood of what earlier runs say, as a share of its largest."""
+        octave, doubt = self.job.past or (0, 0)
+        variance = doubt**2 + self._variance(0, 0)
+        miss = self.expected(draws=draws).place[0] - octave
+        return np.log(student(miss**2, variance) / student(0 * miss, variance))
+
+    def regrets(self, lowest: float = LOWEST, highest: float = HIGHEST, size: float = 0.0) -> tuple[Floats, Floats]:
+        """Return some octaves, and a full-length run's regret at each (row) by draw (column)."""
+        valley = self.valleys(size=size)
         low, high = np.quantile(np.minimum(valley.place, valley.edge), [0.005, 0.995])
         low, high = np.clip([low - 1.5, high + 0.5], lowest, highest)
         octaves = np.linspace(low, high, _CHOICES, dtype=np.float32)
@@ -79,9 +117,9 @@ class Posterior:
         losses = (1 - broken) * (1 - valley.gain(octaves[:, None])) + broken * priors().forecast.breakdown
         return octaves, losses - losses.min(0)
 
-    def advice(self, lowest: float = LOWEST, highest: float = HIGHEST) -> Advice:
-        """Return what to use for the full run, between two octaves."""
-        octaves, regrets = self.regrets(lowest, highest)
+    def advice(self, lowest: float = LOWEST, highest: float = HIGHEST, size: float = 0.0) -> Advice:
+        """Return what to use for the full length, between two octaves."""
+        octaves, regrets = self.regrets(lowest, highest, size)
         best = float(octaves[regrets.mean(1).argmin()])
         low, high = np.quantile(octaves[regrets.argmin(0)], [0.05, 0.95]).tolist()
         before, now = valleys(self.draws, np.array([[-1], [0]], np.float32), np.zeros(1, np.float32)).place
@@ -95,22 +133,32 @@ class TrialPosterior(Posterior):
         self.trials, self.likelihood = trials, Likelihood(job, trials)
         anchor = float(trials.rung_lengths[-1]), float(trials.rung_sizes[-1])
         before = self.likelihood.asleep[trials.rung_lengths >= anchor[0] - 2.5].max()
-        asleep, sized = (self.likelihood.asleep[-1].item(), float(before)), bool(np.any(trials.sizes))
-        super().__init__(job, lambda draws: self.likelihood.fit(draws).log_likelihood, count, anchor, asleep, sized)
+        asleep, sizes = (self.likelihood.asleep[-1].item(), float(before)), trials.rung_sizes.tolist()
+        super().__init__(job, lambda draws: self.likelihood.fit(draws).log_likelihood, count, anchor, asleep, sizes)
+
+    def asleep_at(self, length: float) -> float:
+        """Up to the anchor, the rungs show it."""
+        if length >= self.anchor[0]:
+            return super().asleep_at(length)
+        return float(np.interp(length, self.trials.rung_lengths, self.likelihood.asleep[:, 0]))
 
     @cached_property
     def fit(self) -> Fit:
         """The depth of each rung, by draw."""
         return self.likelihood.fit(self.draws)
 
-    def ground(self, bounds: tuple[float, float]) -> Ground:
-        """Return the peak to use at each length from the rungs to the full run, and the valley's depth."""
-        rungs, advised = self.likelihood.valleys(self.draws), self.advice(*bounds).octave
-        octaves = np.median(np.minimum(rungs.place + priors().forecast.shift, rungs.edge - _SAFETY), axis=1)
-        shorter = self.trials.rung_lengths < 0
-        lengths, octaves = np.array([[*self.trials.rung_lengths[shorter], 0], [*octaves[shorter], advised]])
+    def ground(self, bounds: tuple[float, float], size: float = 0.0) -> Ground:
+        """Return the peak to use at one size at each length, then that for the full run, and the valley's depth."""
+        shorter = np.unique(self.trials.rung_lengths[self.trials.rung_lengths < NEARLY_FULL]).tolist()
+        rungs = [self.expected(length, size) for length in shorter]
+        octaves = [np.median(np.minimum(rung.place, rung.edge - _SAFETY)) for rung in rungs]
+        ends = {NEARLY_FULL: size, 0.0: 0.0} if size else {0.0: 0.0}
+        lengths, octaves = (
+            np.array([*shorter, *ends]),
+            [*octaves, *(self.advice(*bounds, x).octave for x in ends.values())],
+        )
         overfitting = np.maximum(lengths[:, None] - self.anchor[0] - self.draws["onset"], 0).mean(1)
-        return Ground(self.job.steps, lengths, octaves.clip(*bounds), overfitting, self.trials.unit)
+        return Ground(self.job.steps, lengths, np.clip(octaves, *bounds), overfitting, self.trials.unit, size)
 
     @cached_property
     def odds_of_an_effect(self) -> float:

@@ -2,7 +2,7 @@
 
 Each parameter has a heavy-tailed prior, whose mean may move with facts about the job. The numbers stand in
 `priors.json`; `python -m benchmarks.search.fit` fits them to the corpus. Parameters describe the valley at the anchor,
-the costliest rung so far. Rates are in octaves, and changes are for each doubling of the length.
+the longest rung so far. Rates are in octaves, and changes are for each doubling of the length or the size.
 
 | Parameter | |
 |---|---|
@@ -16,7 +16,9 @@ the costliest rung so far. Rates are in octaves, and changes are for each doubli
 | `noise`, `misfit` | log₂ of the noise of a score; of its error as a share of its height above the floor |
 | `luck` | above 0, the gains so far are noise: nothing is learnt yet |
 | `untrained` | the gentlest trial's own noise, in standard deviations |
-| `size_drift` | the best peak's change with each doubling of the model's size |
+| `size_drift`, `size_bend`, `size_twist` | the best peak's change with the size; how that varies with size and length |
+| `steady` | above 0, the size hardly matters, as under muP |
+| `size_onset`, `size_margin`, `size_widening` | the changes of `onset`, `margin` and `width` with the size |
 """
 
 import math
@@ -91,7 +93,7 @@ class Forecast(msgspec.Struct):
     """How the valley goes on beyond the anchor."""
 
     shift: float
-    """Added to the best peak, since the valley's form is a little blunter than the real ones."""
+    """Added to the best peak where the anchor is short, since the valley's form is blunter than those of short runs."""
     carry: float
     """The share of the `drift` so far that goes on."""
     persistence: float
@@ -104,6 +106,8 @@ class Forecast(msgspec.Struct):
     """What that grows by over one doubling."""
     edge_wander: float
     """The same for the edge."""
+    size_wander: float
+    """The same for the best peak, over one doubling beyond the largest size tried."""
     breakdown: float
     """The regret of a run that breaks down, as a share of the valley's depth."""
 

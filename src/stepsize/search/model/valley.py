@@ -17,6 +17,7 @@ from stepsize.search.model.observations import Floats, Ints
 from stepsize.search.model.prior import Parameters, priors
 
 _BOWL_STEEPNESS = np.float32(0.25)
+_STEADY = np.float32(0.2)  # What remains of the size's effect where the parametrisation cancels it.
 
 
 class Valleys(NamedTuple):
@@ -37,9 +38,9 @@ class Valleys(NamedTuple):
     def gain(self, octaves: Floats) -> Floats:
         """Return what runs that do not break down gain, as a share of the valley's depth."""
         distance = octaves - self.place
-        above = _exponential(distance, self.right)
-        height = self.wall * (_exponential(-distance, self.left) + above)
-        height += self.bowl * (_exponential(-distance, _BOWL_STEEPNESS) + above)
+        above = exponential(distance, self.right)
+        height = self.wall * (exponential(-distance, self.left) + above)
+        height += self.bowl * (exponential(-distance, _BOWL_STEEPNESS) + above)
         gain: Floats = 1 / (1 + np.abs(height))  # Rounding can make a height of zero negative.
         return gain
 
@@ -60,19 +61,38 @@ def valleys(draws: Parameters, longer: Floats, waking: Floats, larger: Floats | 
         waking: How much less asleep a run is there than at the anchor.
         larger: The doublings of size.
     """
-    fallen = draws["fall"] * _ramp(-draws["onset"])
-    overfitting = draws["fall"] * _ramp(longer - draws["onset"]) - fallen
+    onset, start, margin, width = (draws[name] for name in ("onset", "place", "margin", "width"))
+    fallen = draws["fall"] * _ramp(-onset)
+    if larger is not None:
+        start = start + _by_size(draws, longer, larger)
+        onset, margin = onset + draws["size_onset"] * larger, margin + draws["size_margin"] * larger
+        width = width + draws["size_widening"] * larger
+    overfitting = draws["fall"] * _ramp(longer - onset) - fallen
     jump = np.maximum(draws["jump"], 0) * waking
-    start = draws["place"] if larger is None else draws["place"] + draws["size_drift"] * larger
-    place = start + draws["drift"] * longer + draws["bend"] * (np.sqrt(4 + 4 * np.abs(longer)) - 2) - overfitting + jump
-    edge = start + fallen + draws["margin"] + draws["edge_drift"] * longer + priors().waking.edge * jump
+    place = start + draws["drift"] * longer + draws["bend"] * _bent(longer) - overfitting + jump
+    edge = start + fallen + margin + draws["edge_drift"] * longer + priors().waking.edge * jump
     left, right = _power(draws["left"], -4, 1.5), _power(draws["right"], -4, 3.5)
-    width = _power(draws["width"] + draws["widening"] * (longer - overfitting), -1, 5)
-    wall = 1 / (_exponential(width, left) + _exponential(-width, right))
+    width = _power(width + draws["widening"] * (longer - overfitting), -1, 5)
+    wall = 1 / (exponential(width, left) + exponential(-width, right))
     return Valleys(place, edge, wall, _power(draws["bowl"] + draws["flattening"] * longer, -14, 0), left, right)
 
 
-def _exponential(distance: Floats, steepness: Floats | np.float32) -> Floats:
+def _by_size(draws: Parameters, longer: Floats, larger: Floats) -> Floats:
+    """Return how far the size moves the best peak, overfitting aside."""
+    drift = draws["size_drift"] + draws["size_twist"] * np.sign(longer) * _bent(longer)
+    moved: Floats = drift * larger + draws["size_bend"] * (np.sqrt(4 + larger * larger) - 2)
+    moved *= np.where(draws["steady"] > 0, _STEADY, np.float32(1))
+    return moved
+
+
+def _bent(longer: Floats) -> Floats:
+    """A distance that counts for less the farther it is."""
+    distance: Floats = np.sqrt(4 + 4 * np.abs(longer)) - 2
+    return distance
+
+
+def exponential(distance: Floats, steepness: Floats | np.float32) -> Floats:
+    """Return one wall: (2^(steepness · distance) − 1) / steepness."""
     rise: Floats = (np.exp(np.minimum(0.6931472 * steepness * distance, 20)) - 1) / steepness
     return rise
 

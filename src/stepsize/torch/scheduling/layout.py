@@ -1,7 +1,7 @@
 """The parameter groups whose shares of the rate are tuned, and how a lone group is split into them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from torch import Tensor, nn
@@ -45,6 +45,10 @@ class Layout:
         moving = [i for i, group in enumerate(groups) if i != lead and bases[i] and group["params"]]
         return cls(names, names[lead], {names[i]: float(f"{bases[i] / bases[lead]:.12g}") for i in moving})
 
+    def for_model(self, model: nn.Module, groups: Sequence[Group]) -> Self:
+        """Return the same layout for another size of the model."""
+        return replace(self, parts=_parts_of(model, groups[0]["params"])) if self.parts and len(groups) == 1 else self
+
     def arrange(self, optimizers: Sequence[Optimizer], ratios: Mapping[str, float]) -> None:
         """Give the optimizers these groups, at these ratios to the leading one."""
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
@@ -53,7 +57,7 @@ class Layout:
         if _names_of(groups) != self.names:
             raise ValueError(
                 f"This optimizer's groups are not those that were tuned ({', '.join(self.names)}): build it as it "
-                "was built for the search."
+                "was built for the search. For another size of the model, call result.apply(optimizer, model)."
             )
         (lead := groups[self.names.index(self.lead)])[LEADS] = True
         for name, group in zip(self.names, groups, strict=True):

@@ -76,6 +76,8 @@ class Loop:
             raise TypeError(
                 "loss is called as loss(model, batch): pass lambda model, batch: criterion(model(batch[0]), batch[1])."
             )
+        if self.train_batches is None:
+            raise TypeError("The training batches are missing: they follow the loss.")
         if not set(self.parameters) & set(self.model.parameters()):
             raise ValueError("The optimizer holds none of this model's parameters: build it from model.parameters().")
         if isinstance(self.valid_batches, Iterator):
@@ -92,10 +94,14 @@ class Loop:
         return list(self.optimizer) if isinstance(self.optimizer, Sequence) else [self.optimizer]
 
     @property
+    def groups(self) -> list[dict[str, Any]]:
+        """The groups of all the optimizers."""
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    @property
     def parameters(self) -> list[Tensor]:
         """The parameters that the optimizers hold."""
-        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        return [parameter for group in groups for parameter in group["params"]]
+        return [parameter for group in self.groups for parameter in group["params"]]
 
     @property
     def steps_per_epoch(self) -> int | None:

@@ -6,10 +6,10 @@ import signal
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from numbers import Number
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -65,7 +65,6 @@ class SavedState:
 
     Attributes:
         writes: Run what may write to other tensors under its `watching()`.
-        loaders: The data loaders met.
     """
 
     def __init__(self, *objects: object, sources: Iterable[object] = ()) -> None:
@@ -74,7 +73,7 @@ class SavedState:
         self._tensors: list[Tensor] = []
         self._waiting = deque((item, _REACH, True) for item in objects)
         self._devices = {torch.device("cuda", torch.cuda.current_device())} if torch.cuda.is_initialized() else set()
-        self.loaders: list[Any] = []
+        self._objects, self._loaders = objects, list[Any]()
         for source in sources:
             self._keep_source(source)
         while self._waiting:
@@ -93,6 +92,22 @@ class SavedState:
             for undo in self._undo:
                 undo()
             self.writes.undo()
+
+    @contextmanager
+    def borrowed(self) -> Iterator[Self]:
+        """Restore on exit. Inside, gradients start out empty, and loaders leave alone an epoch that the user began."""
+        try:
+            for item in self._objects:
+                if isinstance(item, nn.Module | Optimizer):
+                    item.zero_grad()
+            for loader in self._loaders:
+                if vars(loader).get("_iterator") is not None:
+                    if _declares_state(type(loader)):  # The next iterator goes on from where the user's stands.
+                        loader.load_state_dict(copy.deepcopy(loader.state_dict()))
+                    loader._iterator = None
+            yield self
+        finally:
+            self.restore()
 
     def seed(self, seed: int) -> None:
         """Seed the global generators that `restore` puts back, and no others."""
@@ -187,7 +202,7 @@ class SavedState:
         attributes = vars(source)
         self._undo.append(partial(_refill, attributes, dict(attributes)))
         if isinstance(source, DataLoader):  # A wrapper, such as Accelerate's, has more parts and an inner loader.
-            self.loaders.append(source)
+            self._loaders.append(source)
             self._keep_source(attributes.get("dataset"))
             for name, value in attributes.items():
                 if name not in ("dataset", "_iterator"):
@@ -260,22 +275,6 @@ def _uninterrupted() -> Iterator[None]:
             signal.raise_signal(signal.SIGINT)
 
 
-@contextmanager
-def untouched(*objects: object, sources: Iterable[object] = ()) -> Iterator[SavedState]:
-    """Undo on exit, also after an exception or Ctrl-C, all that `SavedState` keeps.
-
-    Inside, gradients start out empty, and loaders leave alone an epoch that the user has begun.
-    """
-    saved = SavedState(*objects, sources=sources)
-    try:
-        for item in objects:
-            if isinstance(item, nn.Module | Optimizer):
-                item.zero_grad()
-        for loader in saved.loaders:
-            if vars(loader).get("_iterator") is not None:
-                if _declares_state(type(loader)):  # The next iterator goes on from where the user's stands.
-                    loader.load_state_dict(copy.deepcopy(loader.state_dict()))
-                loader._iterator = None
-        yield saved
-    finally:
-        saved.restore()
+def untouched(*objects: object, sources: Iterable[object] = ()) -> AbstractContextManager[SavedState]:
+    """Undo on exit, also after an exception or Ctrl-C, all that `SavedState` keeps."""
+    return SavedState(*objects, sources=sources).borrowed()

@@ -18,7 +18,7 @@ from stepsize.torch.training.batches import samples_in
 from stepsize.torch.training.loop import Loop, device_of, loss_on
 from stepsize.torch.training.optimizers import asks_for_closure, runs_foreign_code, set_mode
 from stepsize.torch.training.processes import Ranks
-from stepsize.torch.training.restoring import SavedState, untouched
+from stepsize.torch.training.restoring import SavedState
 from stepsize.trials import breakdown
 from stepsize.trials.record import score_of
 from stepsize.trials.running import is_passing_failure
@@ -27,11 +27,16 @@ from stepsize.trials.trial import TrialStopped
 _MOST_SKIPS_IN_A_ROW = 64
 
 
-@contextmanager
-def training(loop: Loop, seed: int) -> Iterator[Session]:
-    """Train from the present state, and put everything back afterwards."""
+def starting_state(loop: Loop) -> SavedState:
+    """Keep all that training could change."""
     objects, sources = _state_of(loop)
-    with untouched(*objects, sources=sources) as saved, torch.enable_grad():
+    return SavedState(*objects, sources=sources)
+
+
+@contextmanager
+def training(loop: Loop, seed: int, start: SavedState | None = None) -> Iterator[Session]:
+    """Train from the present state, and put everything back afterwards. Many runs can share one `start`."""
+    with (start or starting_state(loop)).borrowed() as saved, torch.enable_grad():
         if not loop.model.training:  # Otherwise layers that the user froze with eval() stay so.
             loop.model.train()
         set_mode(loop.optimizers, training=True)

@@ -101,7 +101,10 @@ def _candidates(surface: Surface, length: float, count: int, bounds: tuple[float
     strides = _STRIDE * np.array([priors().peak.reach / 2, *(_stride(surface, i) for i in range(1, size[1]))])
     moves, lots = random.choice(leaders, count), random.random(size)
     moves += (lots < _STRAYING / max(size[1], 4)) * strides * random.normal(size=size)
-    return np.vstack([np.zeros(size[1]), leaders[0], np.where(lots > 1 - _GOING_BACK, 0, moves)])
+    expected = [0, *(axis.expected for axis in surface.axes)]
+    return np.vstack(
+        [np.zeros(size[1]), *[expected] * any(expected), leaders[0], np.where(lots > 1 - _GOING_BACK, 0, moves)]
+    )
 
 
 def _stride(surface: Surface, column: int) -> float:

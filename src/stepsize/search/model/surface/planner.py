@@ -5,8 +5,6 @@ Short trials find the way, and trials as long as the search's longest show wheth
 
 from typing import NamedTuple
 
-import numpy as np
-
 from stepsize.search.model.planner import Planner, Step
 from stepsize.search.model.surface.decisions import most_telling
 from stepsize.search.model.surface.process import Surface
@@ -53,5 +51,5 @@ def next_round(planner: Planner, surface: Surface, longest: int, spent: float, l
         room = int(left // cost)
     if (count := min(planner.width, room, int(left // cost))) < 1:
         return []
-    points = most_telling(surface, float(np.log2(steps / planner.steps)), count, planner.bounds)
+    points = most_telling(surface, float(surface.ground.length_of(steps / planner.steps)), count, planner.bounds)
     return [Step(steps, octave, tuple(positions)) for octave, *positions in points.tolist()]

@@ -19,12 +19,14 @@ class Axis(NamedTuple):
         low: The lowest position that may be tried.
         high: The highest.
         today: log₂ of the user's value, or of its distance from 1.
+        expected: The position that earlier runs say is best.
     """
 
     role: str = "other"
     low: float = -7.0
     high: float = 7.0
     today: float = 0.0
+    expected: float = 0.0
 
 
 class Role(msgspec.Struct):
@@ -35,7 +37,7 @@ class Role(msgspec.Struct):
     size: float
     """The standard deviation of that effect."""
     bowl: float
-    """The height expected an octave from the best position, which in the full run is expected to be the user's."""
+    """The height expected an octave from the best position, which in the full run is the axis's `expected` one."""
     moving: float
     """How that position moves with each doubling of the length."""
     coupling: float
@@ -75,6 +77,8 @@ class Priors(msgspec.Struct):
     """The doublings of the length over which effects stay alike."""
     overfitting_reach: float
     """The same for doublings past the onset of overfitting, where what speeds learning no longer helps."""
+    size_reach: float
+    """The same for doublings of the model's size."""
     slope: float
     """The standard deviation of a setting's steady slope over one reach, as a multiple of its `size`."""
     spreads: Spreads

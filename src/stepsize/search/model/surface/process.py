@@ -1,7 +1,7 @@
 """The height of a run above the floor, as a Gaussian process over its peak, its settings and its length.
 
 A height is asinh(score above the floor / unit): differences near the floor count, and a wreck does not drown them.
-The prior is a bowl around the user's values. Each setting adds an effect of its own and all add a joint one, which
+The prior is a bowl around the expected values. Each setting adds an effect of its own and all add a joint one, which
 change slowly with the length. The process runs along what transfers between runs:
 
 - the peak as its distance from the valley's best, which moves with the settings, for SGD as 1 − momentum does;
@@ -21,6 +21,8 @@ from scipy import special
 from stepsize.search.model.observations import Floats
 from stepsize.search.model.surface.prior import Axis, Role, priors
 
+NEARLY_FULL = -1e-4
+"""The length that stands for a smaller model's full one, since 0 is the full run itself."""
 _CASES = 48  # For each kind of optimizer.
 _NEGLIGIBLE = 0.02  # Beside the likeliest case.
 MISFIT = 0.15  # Of the height.
@@ -37,6 +39,7 @@ class Ground(NamedTuple):
         octaves: The best peak at each.
         overfitting: The doublings by which each is expected to lie past the onset of overfitting.
         depth: The valley's depth, in scores.
+        size: That of the trials' model, as log₂ of a share of the full run's.
     """
 
     steps: float
@@ -44,6 +47,11 @@ class Ground(NamedTuple):
     octaves: Floats
     overfitting: Floats
     depth: float
+    size: float = 0.0
+
+    def length_of(self, shares: Floats | float) -> Floats:
+        """Return the lengths of trials, given their updates as shares of the full run's."""
+        return np.minimum(np.log2(shares), NEARLY_FULL * bool(self.size))
 
     def octave_at(self, lengths: Floats | float) -> Floats:
         """Return the best peak at the user's own settings."""
@@ -161,9 +169,11 @@ class Surface:
                 places[:, column] = self._decay(lengths, points, column, is_sgd)
         moving, reaches = np.transpose([(role.moving, role.reach) for role in self._roles])
         scales = np.exp2(-known.fading * lengths)
-        bowls = self._cases.bowls @ ((places - moving * lengths[:, None]) ** 2).T
+        bottoms = moving * lengths[:, None] + [0, *(axis.expected for axis in self.axes)]
+        bowls = self._cases.bowls @ ((places - bottoms) ** 2).T
         overfitting = np.interp(lengths, ground.lengths, ground.overfitting)
         ages = lengths / known.length_reach + overfitting / known.overfitting_reach
+        ages += (lengths < 0) * ground.size / known.size_reach
         return _Features(lengths, ages, places / reaches, scales, np.arcsinh(scales * bowls))
 
     def _decay(self, lengths: Floats, points: Floats, column: int, is_sgd: bool) -> Floats:
@@ -204,17 +214,17 @@ def _cases(roles: Sequence[Role]) -> _Cases:
 def _kernel(left: _Features, right: _Features, cases: _Cases) -> Floats:
     """Return the covariances of two sets of runs, with a layer for each case."""
     squares = (left.places.T[:, :, None] - right.places.T[:, None]) ** 2
-    effects = np.tensordot(cases.variances, _matern(squares), 1)
+    effects = np.tensordot(cases.variances, matern(squares), 1)
     effects += cases.slopes[:, None] * left.places @ right.places.T
-    effects += cases.joint[:, None, None] * _matern(squares.sum(0))
+    effects += cases.joint[:, None, None] * matern(squares.sum(0))
     ages, columns = np.unique(right.ages, return_inverse=True)
-    in_time = _matern(((left.ages[:, None] - ages) / cases.lasting[:, None, None]) ** 2)[..., columns]
+    in_time = matern(((left.ages[:, None] - ages) / cases.lasting[:, None, None]) ** 2)[..., columns]
     lasting = cases.tilts[:, None] * left.places @ right.places.T
     kernel: Floats = np.outer(left.scales, right.scales) * (in_time * effects + lasting)
     return kernel
 
 
-def _matern(squares: Floats) -> Floats:
+def matern(squares: Floats) -> Floats:
     """The correlation at some squared distances, of Matérn's family at 3/2: smooth, but it allows a wall."""
     distances = np.sqrt(3 * squares)
     correlation: Floats = (1 + distances) * np.exp(-distances)

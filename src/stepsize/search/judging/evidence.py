@@ -22,18 +22,26 @@ _UNTRAINED_DOSE = 1e-3  # Peak × updates at which next to nothing is learnt.
 _LUCKIEST = 1.5  # Times the untrained accuracy.
 _VANISHING = 100  # Times below the untrained loss.
 _WOBBLES = 15  # Standard deviations, of which a clear fall is three.
+_BELOW_THE_BEST = 0.5  # Octaves. Short runs bear more than the full one does.
 _FAR = 9  # Octaves.
 _STEADY_STEPS = 30  # The training loss of a shorter trial is mostly luck.
 
 
+def at_todays_values(trials: Sequence[TrialRecord]) -> tuple[TrialRecord, ...]:
+    """Return the trials from which valleys are inferred."""
+    return tuple(trial for trial in trials if trial.purpose in ("peak", "size") and not trial.failure)
+
+
 def by_recipe(settings: Settings, trials: Sequence[TrialRecord]) -> list[tuple[TrialRecord, ...]]:
-    """Return the trials of each recipe at the user's own settings, from which its valley is inferred."""
-    own = [trial for trial in trials if not trial.explores]
+    """Return the trials of each recipe at the user's own settings."""
+    own = at_todays_values(trials)
     return [tuple(trial for trial in own if trial.recipe == recipe) for recipe in range(len(settings.recipes))]
 
 
 def guess(settings: Settings, trials: Sequence[TrialRecord]) -> float | None:
-    """Return the octave of the user's own rate, as given or as a trial found it in the job."""
+    """Return the octave of the user's own rate, as given or as a trial found it in the job. Earlier runs beat it."""
+    if settings.past:
+        return settings.past.octave - _BELOW_THE_BEST
     own = (trial.present_peak for trial in trials if trial.present_peak != trial.peak)
     rate = settings.start or next(filter(None, own), None)
     return math.log2(rate) if rate else None
@@ -70,7 +78,8 @@ def posterior(settings: Settings, trials: tuple[TrialRecord, ...], maximize: boo
     """Return what the trials of one recipe show, given which way is better. At least one must have a score."""
     scores = _scores(trials, trials, maximize)
     lengths = np.log2([trial.steps / settings.steps for trial in trials])
-    observations = Observations(np.log2([trial.peak for trial in trials]), lengths, scores)
+    sizes = np.log2([settings.share_of(trial.size) for trial in trials])
+    observations = Observations(np.log2([trial.peak for trial in trials]), lengths, scores, sizes)
     per_epoch = settings.steps_per_epoch or next(filter(None, (trial.steps_per_epoch for trial in trials)), None)
     steps, passes = settings.steps, per_epoch and settings.steps / per_epoch
     if settings.counts_epochs:
@@ -82,28 +91,37 @@ def posterior(settings: Settings, trials: tuple[TrialRecord, ...], maximize: boo
         best.score or 0, gentlest(trials).score or 0, rel_tol=CLEAR_FALL
     )
     job = Job(steps, passes, octave if is_far else own, maximized=maximize)
+    if settings.past:
+        job = job._replace(past=(settings.past.octave, settings.past.doubt))
     if (untrained := gentlest(trials)).peak * untrained.steps < _UNTRAINED_DOSE:
         job = _with_progress(job, trials, best)
     return TrialPosterior(job, observations, draws)
 
 
-def surface(settings: Settings, trials: Sequence[TrialRecord], recipe: int, maximize: bool, draws: int) -> Surface:
-    """Return what the trials show of the other settings, under one recipe."""
+def surface(
+    settings: Settings, trials: Sequence[TrialRecord], recipe: int, size: str | None, maximize: bool, draws: int
+) -> Surface:
+    """Return what the trials of one recipe and size show of the other settings."""
     own = by_recipe(settings, trials)[recipe]
-    ground = _ground(settings, own, maximize, draws)
-    varied = [trial for trial in trials if trial.explores and trial.recipe == recipe]
-    shortest = min(trial.steps for trial in [*varied, max(own, key=lambda trial: trial.steps)])
-    used = [trial for trial in (*own, *varied) if trial.steps >= shortest and trial.peak > HARMLESS_PEAK]
+    ground, alike = _ground(settings, own, size, maximize, draws), [trial for trial in own if trial.size == size]
+    varied = [trial for trial in trials if trial.purpose == "settings" and trial.recipe == recipe]
+    shortest = min(trial.steps for trial in [*varied, max(alike, key=lambda trial: trial.steps)])
+    used = [trial for trial in (*alike, *varied) if trial.steps >= shortest and trial.peak > HARMLESS_PEAK]
     used = [trial for trial in used if not trial.failure]
     points = [[math.log2(t.peak), *(each.position(t.values[each.name]) for each in settings.also)] for t in used]
-    axes = [each.axis_short_of([t.values[each.name] for t in varied if t.failure]) for each in settings.also]
-    lengths = np.log2([trial.steps / settings.steps for trial in used])
+    expected = settings.today | (settings.past.values if settings.past else {})
+    axes = [
+        each.axis(expected[each.name], failed=[trial.values[each.name] for trial in varied if trial.failure])
+        for each in settings.also
+    ]
+    lengths = ground.length_of(np.array([trial.steps / settings.steps for trial in used]))
     return Surface(axes, ground, lengths, np.array(points), _scores(own, used, maximize))
 
 
 @lru_cache(maxsize=16)
-def _ground(settings: Settings, trials: tuple[TrialRecord, ...], maximize: bool, draws: int) -> Ground:
-    return posterior(settings, trials, maximize, draws).ground(settings.bounds[trials[0].recipe])
+def _ground(settings: Settings, own: tuple[TrialRecord, ...], size: str | None, maximize: bool, draws: int) -> Ground:
+    bounds = settings.bounds[own[0].recipe]
+    return posterior(settings, own, maximize, draws).ground(bounds, math.log2(settings.share_of(size)))
 
 
 def stretch(trials: Sequence[TrialRecord], maximize: bool) -> float:

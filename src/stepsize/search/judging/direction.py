@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepsize.search import evidence
+from stepsize.search.judging import evidence
 from stepsize.search.settings import Settings
 from stepsize.trials.record import TrialRecord
 
@@ -55,6 +55,7 @@ def direction(settings: Settings, trials: tuple[TrialRecord, ...], *, final: boo
     """Judge the trials of one recipe by the first few that settle it. The `final` word weighs all, if none have."""
     if settings.maximize is not None:
         return Direction(settings.maximize)
+    trials = tuple(trial for trial in trials if trial.purpose == "peak")  # Other sizes start from other scores.
     name = settings.metric or next(filter(None, (trial.metric for trial in trials)), None)
     named = named_direction(name)
     odds = leaning = hint = -_NO_NAME if named is None else _NAME if named else -_NAME

@@ -1,0 +1,153 @@
+"""`suggest`, and the head start that `past=` gives a search."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from stepsize.schedules import arguments
+from stepsize.search.past import from_searches
+from stepsize.search.past.from_runs import Reading
+from stepsize.search.past.runs import Runs, read_runs
+from stepsize.search.past.sources import Sources, longest_trials
+from stepsize.search.past.suggestion import Length, Suggestion
+from stepsize.search.settings import Past, Settings
+
+_WIDEST = 30  # The ratio of an interval's ends, beyond which it is no answer.
+_NINE_IN_TEN = 3.29  # Standard deviations.
+_ANOTHER_JOB = 0.5  # Octaves by which the best peaks of two similar jobs differ.
+
+
+def suggest(
+    runs: Any,
+    *,
+    size: float | None = None,
+    tokens: float | None = None,
+    steps: float | None = None,
+    epochs: float | None = None,
+    given: Mapping[str, float | str] | None = None,
+    metric: str | None = None,
+    maximize: bool | None = None,
+    columns: Mapping[str, str] | None = None,
+) -> Suggestion:
+    """Give the peak, the batch size and other settings for a new run, from runs that have finished.
+
+    Args:
+        runs: A table with a row for each run, as a CSV or JSON file, a data frame or dicts; a folder of training logs;
+            a search's result or journal; or a list of these.
+        size: The new model's parameters. Left out, like the length, it is that of the costliest run.
+        tokens: The new run's length in tokens or samples.
+        steps: The same in updates.
+        epochs: The same in epochs.
+        given: What is settled about the new run. A number holds a setting, as in `{"batch_size": 512}`. A text keeps
+            only the runs that have it, as in `{"optimizer": "adamw"}`.
+        metric: The column of scores, if its name does not tell.
+        maximize: Whether higher scores are better, if neither the name nor the runs tell.
+        columns: Other columns whose names do not tell, by what they hold: `"peak"`, `"size"`, `"tokens"`, `"steps"`,
+            `"epochs"`, `"batch_size"` or `"state"`. Any other key names a setting.
+
+    Examples:
+        >>> peaks = 1e-4, 3e-4, 1e-3, 3e-3, 1e-2
+        >>> runs = [{"lr": lr, "steps": 1000, "loss": 3 + math.log(lr / 1e-3) ** 2 / 50} for lr in peaks]
+        >>> 5e-4 < suggest(runs, steps=2000).peak < 1.5e-3
+        True
+    """
+    lengths = {"tokens": tokens, "steps": steps, "epochs": epochs}
+    asked = [Length(name, arguments.positive(name, amount)) for name, amount in lengths.items() if amount is not None]
+    if asked[1:]:
+        raise ValueError(f"Give the new run's length once: as {asked[0].name}= or as {asked[1].name}=.")
+    named = dict(columns or {}) | ({"score": metric} if metric else {})
+    (sources := Sources()).add(runs, named.values())
+    size = None if size is None else arguments.positive("size", size)
+    suggestion = _suggest(sources, size, next(iter(asked), None), dict(given or {}), named, maximize)
+    if not suggestion.conclusive:
+        warnings.warn(f"There is no suggestion: {suggestion.reason}", stacklevel=2)
+    return suggestion
+
+
+def head_start(past: Any, settings: Settings) -> Past:
+    """Return what some runs, or a suggestion from them, say of a search's full run."""
+    if not isinstance(past, Suggestion):
+        (sources := Sources()).add(past)
+        size = settings.sizes[-1].parameters if settings.sizes else None
+        length = Length("epochs" if settings.counts_epochs else "steps", settings.steps)
+        past = _for_a_search(sources, size, length, settings)
+    if not (past.peak and past.interval):
+        raise ValueError(f"The past runs give no head start: {past.reason} Leave out past=.")
+    doubt = math.hypot(math.log2(past.interval[1] / past.interval[0]) / _NINE_IN_TEN, _ANOTHER_JOB)
+    return Past(
+        math.log2(past.peak), doubt, {name: past.values[name] for name in settings.today if name in past.values}
+    )
+
+
+def _for_a_search(sources: Sources, size: float | None, length: Length, settings: Settings) -> Suggestion:
+    """The peak is that for today's values, at which a search starts."""
+    if not sources.tables:
+        is_sized = all(search.settings.sizes for search in sources.searches)
+        found = _suggest(sources, size if is_sized else None, length, {}, {}, None)
+        return from_searches.at_todays_values(found, sources.searches)
+    runs = _joined(sources, {}, {})
+    if "size" in runs.frame and not size and runs.frame["size"].nunique() > 1:
+        raise ValueError("The past runs are of several sizes: give this model's, as in sizes={'mine': 1.2e8}.")
+    if "epochs" in runs.frame and settings.steps_per_epoch and length.name not in runs.frame:
+        length = Length("epochs", settings.steps / settings.steps_per_epoch)
+    size, today = (
+        size if "size" in runs.frame else None,
+        {name: x for name, x in settings.today.items() if name in runs.settings},
+    )
+    found = _supported(Reading(runs, today, settings.maximize).suggest(size, length))
+    return replace(found, values=Reading(runs, {}, settings.maximize).suggest(size, length).values) if today else found
+
+
+def _suggest(
+    sources: Sources,
+    size: float | None,
+    length: Length | None,
+    given: Mapping[str, float | str],
+    named: Mapping[str, str],
+    maximize: bool | None,
+) -> Suggestion:
+    if not (sources.tables or sources.searches):
+        raise ValueError("There are no past runs in that.")
+    if not (sources.tables or given):
+        return _supported(from_searches.suggest(sources.searches, size, length))
+    runs, held = _joined(sources, named, given), {name: x for name, x in given.items() if not isinstance(x, str)}
+    if size and "size" not in runs.frame:
+        raise ValueError(
+            "The runs do not say how large their models are: add a column called size, or name it with "
+            "columns={'size': NAME}. If all are of the new run's size, leave that out."
+        )
+    if strange := [name for name in held if name not in runs.settings]:
+        raise arguments.unknown("setting of these runs", strange[0], runs.settings or ["none: they vary only the peak"])
+    if runs.frame["peak"].nunique() < 2:
+        reason = "the runs all have one peak, so they cannot show the best. Add runs at a third and at three times it."
+        return Suggestion({}, len(runs.frame), reason=reason)
+    if maximize is None and sources.searches:
+        maximize = sources.searches[0].maximize
+    return _supported(
+        Reading(runs, {name: arguments.number(name, x) for name, x in held.items()}, maximize).suggest(size, length)
+    )
+
+
+def _joined(sources: Sources, named: Mapping[str, str], given: Mapping[str, float | str]) -> Runs:
+    """Read all tables and searches as one table, of the columns that they share."""
+    parts = [read_runs(table, named, given) for table in sources.tables]
+    parts += [read_runs(longest_trials(search), {}, {}) for search in sources.searches]
+    frame = pd.concat([part.frame for part in parts], join="inner", ignore_index=True)
+    for needed in (("size",), ("tokens", "steps", "epochs")):
+        if any(name in part.frame for part in parts for name in needed) and not any(name in frame for name in needed):
+            raise ValueError(f"The runs cannot be compared: not all give the same one of {', '.join(needed)}.")
+    settings = [name for name in dict.fromkeys(name for part in parts for name in part.settings) if name in frame]
+    return Runs(frame, settings, parts[0].metric, [note for part in parts for note in part.notes])
+
+
+def _supported(suggestion: Suggestion) -> Suggestion:
+    """Withdraw an answer that is too uncertain to be one."""
+    low, high = suggestion.interval or (1, 1)
+    if high / low <= _WIDEST:
+        return suggestion
+    reason = f"the best peak may be anywhere from {low:g} to {high:g}. Add runs that are nearer to the new one."
+    return replace(suggestion, peak=None, interval=None, reason=reason, values={}, intervals={})
