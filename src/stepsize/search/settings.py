@@ -33,10 +33,11 @@ def read_recipes(given: Any) -> list[Schedule]:
 
 @dataclass(frozen=True)
 class Past:
-    """What earlier runs say of the full run: its best octave, their doubt as a standard deviation, and other values."""
+    """What earlier runs say of the full run: the model's `Earlier`, and the best value of each other setting."""
 
     octave: float
     doubt: float
+    early: float | None = None
     values: dict[str, float] = field(default_factory=dict, hash=False)
 
 

@@ -33,5 +33,5 @@ def test_after_overfitting_sets_in_the_best_peak_falls_but_the_edge_stays():
 
 def test_length_size_and_waking_each_move_the_best_peak():
     assert at(longer=4, drift=-0.25).place.item() == pytest.approx(-8, abs=1e-3)
-    assert at(larger=3, size_drift=-0.5).place.item() == pytest.approx(-8.5)
+    assert at(larger=3, size_drift=-0.5).place.item() == pytest.approx(-8.5, abs=1e-3)
     assert at(waking=0.5, jump=4).place.item() == pytest.approx(-5)

@@ -154,6 +154,12 @@ def test_a_trackers_export_gives_the_answer_of_the_plain_table(export, tmp_path)
     assert answer(path) == answer(table(80))
 
 
+def test_points_between_thousands_are_no_decimal_points(tmp_path):
+    runs = table(80).assign(batch_size=lambda t: [f"{n:,}".replace(",", ".") for n in t.batch_size])
+    runs.to_csv(path := tmp_path / "runs.csv", sep=";", decimal=",")
+    assert answer(path) == answer(table(80))
+
+
 def test_the_order_of_the_rows_and_the_direction_of_the_score_do_not_matter():
     runs = table(80)
     assert answer(runs[::-1]) == answer(runs)
@@ -229,9 +235,11 @@ def test_past_runs_save_most_of_a_search_and_wrong_ones_are_overruled():
     past = ss.tune(late, 4000, budget=5)
     again, cold = ss.tune(late, 4000, past=past), ss.tune(late, 4000, budget=0.5)
     assert again.cost <= 0.5
-    assert abs(math.log2(again.peak / 4.5e-4)) < abs(math.log2(cold.peak / 4.5e-4)) - 0.5
-    other = ss.tune(lambda trial: one_size(trial, best=0.2), 4000, past=past)
-    assert math.log2(other.peak / 0.2) == pytest.approx(0, abs=1.3)
+    assert abs(math.log2(again.peak / 4.5e-4)) < 0.8 < abs(math.log2(cold.peak / 4.5e-4))
+    for misleading in (past, five()):
+        other = ss.tune(lambda trial: one_size(trial, best=0.5), 4000, past=ss.suggest(misleading))
+        assert other.interval[0] < 0.5 < other.interval[1]
+        assert other.peak > 0.1
 
 
 def test_a_search_starts_from_a_table():

@@ -65,6 +65,8 @@ class Table:
 
     def _parse(self, cells: pd.Series) -> tuple[pd.Series[float], pd.Index]:
         """Return the numbers among the cells, and the rows of the cells that are neither number nor blank."""
+        if self.decimal == "," and not pd.api.types.is_numeric_dtype(cells):  # Then 262.144 is a whole number.
+            cells = cells.astype(str).str.replace(r"^(\s*[1-9]\d{0,2})\.(\d{3}\s*)$", r"\1\2", regex=True)
         try:
             return cells.astype(float), cells.index[:0]
         except ValueError, TypeError, OverflowError:

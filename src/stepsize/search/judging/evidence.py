@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from stepsize.search.model.observations import Floats, Job, Observations
+from stepsize.search.model.observations import Earlier, Floats, Job, Observations
 from stepsize.search.model.posterior import TrialPosterior
 from stepsize.search.model.prior import priors
 from stepsize.search.model.surface.process import Ground, Surface
@@ -22,7 +22,7 @@ _UNTRAINED_DOSE = 1e-3  # Peak × updates at which next to nothing is learnt.
 _LUCKIEST = 1.5  # Times the untrained accuracy.
 _VANISHING = 100  # Times below the untrained loss.
 _WOBBLES = 15  # Standard deviations, of which a clear fall is three.
-_BELOW_THE_BEST = 0.5  # Octaves. Short runs bear more than the full one does.
+_BELOW_THE_BEST = 0.5  # Octaves, as a user's own rate usually is.
 _FAR = 9  # Octaves.
 _STEADY_STEPS = 30  # The training loss of a shorter trial is mostly luck.
 
@@ -41,7 +41,7 @@ def by_recipe(settings: Settings, trials: Sequence[TrialRecord]) -> list[tuple[T
 def guess(settings: Settings, trials: Sequence[TrialRecord]) -> float | None:
     """Return the octave of the user's own rate, as given or as a trial found it in the job. Earlier runs beat it."""
     if settings.past:
-        return settings.past.octave - _BELOW_THE_BEST
+        return (settings.past.early or settings.past.octave) - _BELOW_THE_BEST
     own = (trial.present_peak for trial in trials if trial.present_peak != trial.peak)
     rate = settings.start or next(filter(None, own), None)
     return math.log2(rate) if rate else None
@@ -91,8 +91,8 @@ def posterior(settings: Settings, trials: tuple[TrialRecord, ...], maximize: boo
         best.score or 0, gentlest(trials).score or 0, rel_tol=CLEAR_FALL
     )
     job = Job(steps, passes, octave if is_far else own, maximized=maximize)
-    if settings.past:
-        job = job._replace(past=(settings.past.octave, settings.past.doubt))
+    if past := settings.past:
+        job = job._replace(past=Earlier(past.octave, past.doubt, past.early))
     if (untrained := gentlest(trials)).peak * untrained.steps < _UNTRAINED_DOSE:
         job = _with_progress(job, trials, best)
     return TrialPosterior(job, observations, draws)

@@ -11,6 +11,24 @@ type Floats = NDArray[np.floating[Any]]
 type Ints = NDArray[np.intp]
 
 
+EARLY = -4.0
+"""The length at which a job's short trials are compared with an earlier search's."""
+
+
+class Earlier(NamedTuple):
+    """What earlier runs say of a job.
+
+    Attributes:
+        octave: The best for its full run.
+        doubt: About that, as a standard deviation.
+        early: The best at the length `EARLY`, if they were a search's trials.
+    """
+
+    octave: float
+    doubt: float
+    early: float | None = None
+
+
 class Job(NamedTuple):
     """What is known of the full run, apart from the scores of trials.
 
@@ -23,7 +41,7 @@ class Job(NamedTuple):
         maximized: Whether the score is one to maximise, which seldom overfits as a loss does.
         room: The most that the score could gain, as a loss can fall to zero; 0 if that is not known.
         untrained: Whether the gentlest trial learnt nothing at all.
-        past: The octave that earlier runs say is best for it, and their doubt as a standard deviation.
+        past: What earlier runs say of it.
     """
 
     steps: float
@@ -34,7 +52,7 @@ class Job(NamedTuple):
     maximized: bool = False
     room: float = 0.0
     untrained: bool = False
-    past: tuple[float, float] | None = None
+    past: Earlier | None = None
 
 
 @dataclass(frozen=True)

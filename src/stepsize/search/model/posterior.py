@@ -9,7 +9,7 @@ import numpy as np
 
 from stepsize.search.model import effect
 from stepsize.search.model.likelihood import Fit, Likelihood, student
-from stepsize.search.model.observations import Floats, Job, Observations
+from stepsize.search.model.observations import EARLY, Earlier, Floats, Job, Observations
 from stepsize.search.model.prior import TREND_STEPS, Parameters, Prior, priors
 from stepsize.search.model.sampler import sample
 from stepsize.search.model.surface.process import NEARLY_FULL, Ground
@@ -18,6 +18,7 @@ from stepsize.search.model.valley import Valleys, valleys
 LOWEST, HIGHEST = -33.0, 10.0
 """The octaves between which peaks are tried."""
 _CHOICES = 64
+_UNRELATED = 0.003  # How likely any trials are if the earlier runs are of another job, beside the likeliest if not.
 _SAFETY = 1.5  # Octaves below the edge.
 
 
@@ -56,7 +57,7 @@ class Posterior:
 
         def of_normal(normal: Floats) -> Floats:
             draws = prior.parameters(normal)
-            return log_likelihood(draws) + self._agreement(draws) if job.past else log_likelihood(draws)
+            return log_likelihood(draws) + self._agreement(job.past, draws) if job.past else log_likelihood(draws)
 
         self.normal, self.log_evidence = sample(of_normal, len(prior.names), count)
         self.draws = prior.parameters(self.normal)
@@ -89,9 +90,9 @@ class Posterior:
         """Return draws of the valley at a length and a size."""
         valley, variance = self.expected(length, size), self._variance(length, size)
         place, spread = valley.place, np.sqrt([variance])
-        if self.job.past and length == size == 0:
+        if (past := self.job.past) and length == size == 0:
             # Earlier runs narrow the wandering too, and the less so the farther they are from the trials.
-            miss, doubt = self.job.past[0] - place, self.job.past[1]
+            miss, doubt = past.octave + self._offset(past, self.draws) - place, past.doubt
             share = variance / (variance + doubt**2 * (3 + miss**2 / (variance + doubt**2)) / 4)
             place, spread = place + share * miss, np.sqrt((1 - share) * variance)
         edge_spread = priors().forecast.edge_wander * max(length - self.anchor[0], 0) ** 0.5
@@ -100,12 +101,18 @@ class Posterior:
     def _variance(self, length: float, size: float) -> float:
         return priors().forecast.doubt ** 2 + self.wandering(np.array([length]), np.array([size])).item()
 
-    def _agreement(self, draws: Parameters) -> Floats:
-        """The log-likelihood of what earlier runs say, as a share of its largest."""
-        octave, doubt = self.job.past or (0, 0)
-        variance = doubt**2 + self._variance(0, 0)
-        miss = self.expected(draws=draws).place[0] - octave
-        return np.log(student(miss**2, variance) / student(0 * miss, variance))
+    def _offset(self, past: Earlier, draws: Parameters) -> Floats:
+        """How far this job's short runs lie from an earlier search's. Its full run should lie as far off too."""
+        return 0 * draws["place"] if past.early is None else self.expected(EARLY, draws=draws).place[0] - past.early
+
+    def _agreement(self, past: Earlier, draws: Parameters) -> Floats:
+        """The log-likelihood of what earlier runs say, as a share of its largest. They may be of another job."""
+        offset, variance = self._offset(past, draws), past.doubt**2 + self._variance(0, 0)
+        miss = self.expected(draws=draws).place[0] - offset - past.octave
+        agreement = (
+            student(miss**2, variance) * student(offset**2, 1) / (student(0 * miss, variance) * student(0 * miss, 1))
+        )
+        return np.log(agreement + _UNRELATED)
 
     def regrets(self, lowest: float = LOWEST, highest: float = HIGHEST, size: float = 0.0) -> tuple[Floats, Floats]:
         """Return some octaves, and a full-length run's regret at each (row) by draw (column)."""

@@ -9,6 +9,7 @@ import numpy as np
 from stepsize.search.also.sizes import Size
 from stepsize.search.judging import evidence, trends
 from stepsize.search.model import sizes as climbing
+from stepsize.search.model.observations import EARLY
 from stepsize.search.model.planner import Planner
 from stepsize.search.model.posterior import TrialPosterior
 from stepsize.search.past.suggestion import Length, Suggestion, on_the_prior
@@ -47,6 +48,7 @@ def suggest(searches: Sequence[TuneResult], size: float | None, length: Length |
         },
         next_run=_next_run(posterior, settings, name),
         notes=(on_the_prior("size"),) * (len(counts) == 1 and size not in counts),
+        early_octave=float(np.median(posterior.expected(EARLY).place)),
         trend=trends.trend(posterior, max(axes), *axes[max(axes)]),
     )
 

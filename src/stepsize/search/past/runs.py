@@ -16,7 +16,7 @@ from stepsize.search.past import columns
 MOST_RUNS = 1_000_000
 LENGTHS = ("tokens", "steps", "epochs")
 _DIVERGED = r"(?i).*\b(diverge[ds]?|blew up|nan|inf(inity)?)\b.*"
-_FINISHED = r"(?i)(\w+\.)?(finish(ed)?|complete[d]?|done|success(ful)?|succeeded|ok|terminated)"
+_UNFINISHED = r"(?i).*(crash|fail|kill|running|prune|wait|pend|schedul|stop|cancel|preempt|timeout|oom|error|unfin).*"
 _NEARLY = 0.98  # Of its planned length, for a run to count as finished.
 
 
@@ -47,6 +47,8 @@ def read_runs(table: Table, named: Mapping[str, str], given: Mapping[str, Any]) 
     for role in (*columns.ROLES, "reached", "accumulate"):
         if role not in roles and (found := columns.find(role, usable)):
             roles[role] = found
+    if not table.columns:
+        raise ValueError("The table has no rows.")
     for role, option in (("peak", "columns={'peak': NAME}"), ("score", "metric=")):
         if role not in roles:
             what = "learning rate" if role == "peak" else "loss"
@@ -108,7 +110,7 @@ def _finished(frame: pd.DataFrame, table: Table, roles: Mapping[str, str], notes
     scores = scores.reindex(frame.index).replace([np.inf, -np.inf], np.nan)
     state = _text(table, roles["state"], frame.index) if "state" in roles else pd.Series("", frame.index)
     diverged = written.str.fullmatch(_DIVERGED) | state.str.fullmatch(_DIVERGED)
-    ended = ~is_word & (state.str.fullmatch(_FINISHED) | (state == ""))
+    ended = ~is_word & ~state.str.fullmatch(_UNFINISHED)
     if "reached" in frame and "steps" in frame:
         ended &= ~(frame["reached"] < _NEARLY * frame["steps"])
     elif "reached" in frame:

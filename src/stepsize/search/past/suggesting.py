@@ -78,9 +78,8 @@ def head_start(past: Any, settings: Settings) -> Past:
     if not (past.peak and past.interval):
         raise ValueError(f"The past runs give no head start: {past.reason} Leave out past=.")
     doubt = math.hypot(math.log2(past.interval[1] / past.interval[0]) / _NINE_IN_TEN, _ANOTHER_JOB)
-    return Past(
-        math.log2(past.peak), doubt, {name: past.values[name] for name in settings.today if name in past.values}
-    )
+    values = {name: past.values[name] for name in settings.today if name in past.values}
+    return Past(math.log2(past.peak), doubt, past.early_octave, values)
 
 
 def _for_a_search(sources: Sources, size: float | None, length: Length, settings: Settings) -> Suggestion:

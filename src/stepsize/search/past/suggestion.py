@@ -41,6 +41,8 @@ class Suggestion:
         exponents: For `"peak"` and each setting, the powers of the size and of the length that its best value follows.
         next_run: The run that would remove most of the doubt about the peak.
         notes: What rests on the prior, and what was left out.
+        trend: What `plot` draws.
+        early_octave: From searches, log₂ of the best peak of a short trial, by which `past=` tells how alike a job is.
     """
 
     target: dict[str, float]
@@ -54,6 +56,7 @@ class Suggestion:
     next_run: dict[str, float] | None = None
     notes: tuple[str, ...] = ()
     trend: Trend | None = None
+    early_octave: float | None = None
 
     @property
     def conclusive(self) -> bool:
