@@ -16,7 +16,7 @@ with needs("accelerate"):
     from accelerate.optimizer import AcceleratedOptimizer
     from accelerate.scheduler import AcceleratedScheduler
 
-    from stepsize.adapting.pytorch import Reporter, SoleScheduler, apply_values
+    from stepsize.adapting.pytorch import Guarding, Reporter, SoleScheduler, Window, apply_values
     from stepsize.torch.scheduling.hooks import innermost
 
 __all__ = ["Scheduler"]
@@ -34,10 +34,12 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
         schedule: A schedule, its text form, a config or a `Trial`, whose weight decay and betas are applied too.
         loader: The prepared training loader, which gives the epoch length and the samples in an update.
         epochs: The length of the run, for a schedule that has no total of its own.
+        guard: Whether to run under a `stepsize.torch.Guard`, or a dict of its options. It needs `step(loss)`.
         **options: `momentum`, `weight_decay` or `plateau`, as for `stepsize.torch.Scheduler`.
 
     Attributes:
         schedule: The schedule, resolved over the run.
+        rescues: Those of the guard.
     """
 
     _is_accelerate_prepared = True  # Keeps Accelerate from wrapping it, and stepping it once for each process.
@@ -50,6 +52,7 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
         loader: Any = None,
         *,
         epochs: float | None = None,
+        guard: bool | Mapping[str, Any] = False,
         **options: Any,
     ) -> None:
         super().__init__(None, optimizer)
@@ -66,6 +69,9 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
         # The scaler is needed because Accelerate misses the updates that a fused optimizer skips.
         self.scheduler = SoleScheduler(self.optimizers, self.schedule, accelerator.scaler, **options)
         self._reporter = Reporter(schedule) if isinstance(schedule, Trial) else None
+        self._guarding, self._window = Guarding(guard), Window()
+        self._guarding.start(torch.nn.ModuleList(accelerator._models), self.scheduler)
+        self.rescues = self._guarding.rescues
         prepared = accelerator.prepare_scheduler(self)
         common.check_internals("accelerate", {"_is_accelerate_prepared": prepared is self})
         if isinstance(schedule, Trial) and schedule.scratch:
@@ -81,15 +87,17 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
         Args:
             loss: The micro-batch's loss. A trial is told its mean over each update and all processes.
         """
-        reporter = self._reporter
-        if reporter and loss is not None:
-            reporter.add(loss)
+        if loss is not None and (self._reporter or self._guarding.is_wanted):
+            self._window.add(loss)
+        elif self._guarding.is_wanted:
+            raise ValueError("The guard needs the loss: call scheduler.step(loss).")
         if not self.gradient_state.sync_gradients:
             return
         if not any(optimizer.step_was_skipped for optimizer in self.optimizers):
             self.scheduler.step()
-        if reporter:
-            reporter.finish_update(self._mean_over_processes)
+        self._guarding.check(mean := self._window.close())
+        if self._reporter:
+            self._reporter.finish_update(mean)
 
     def batches(self) -> Iterator[Any]:
         """Yield the loader's batches, epoch after epoch, until the run has all its updates.
@@ -129,9 +137,6 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
     def observe(self, metric: SupportsFloat) -> None:
         """Take a validation metric, the same in every process, for the `plateau` option."""
         self.scheduler.observe(metric)
-
-    def _mean_over_processes(self, loss: torch.Tensor) -> Any:
-        return self._accelerator.reduce(loss.to(self._accelerator.device), reduction="mean")
 
     def _check_unscheduled(self) -> None:
         ours = list(map(innermost, self.optimizers))

@@ -15,7 +15,7 @@ from stepsize.schedules import Schedule
 from stepsize.trials.trial import ScheduleLike, Trial, TrialNotObeyedError, schedule_of
 
 with needs("lightning"):
-    from stepsize.adapting.pytorch import Reporter, SoleScheduler, apply_values
+    from stepsize.adapting.pytorch import Guarding, Reporter, SoleScheduler, Window, apply_values
 
     if TYPE_CHECKING:
         import lightning.pytorch as pl
@@ -60,17 +60,21 @@ class Callback(_Callback):
 
     Args:
         schedule: A schedule, its text form, a config or a `Trial`.
+        guard: Whether to run under a `stepsize.torch.Guard`, or a dict of its options.
         **options: `momentum`, `weight_decay` or `plateau`, as for `stepsize.torch.Scheduler`.
 
     Attributes:
         scheduler: The `stepsize.torch.Scheduler` at work, once training has started.
+        rescues: Those of the guard.
     """
 
     if not TYPE_CHECKING:  # Lightning skips a hook that is None; calling empty ones would cost more than the scheduler.
         on_train_batch_start = on_before_zero_grad = on_before_optimizer_step = None
         on_before_backward = on_after_backward = None
 
-    def __init__(self, schedule: ScheduleLike, **options: Any) -> None:
+    def __init__(self, schedule: ScheduleLike, *, guard: bool | Mapping[str, Any] = False, **options: Any) -> None:
+        self._guarding, self._window = Guarding(guard), Window()
+        self.rescues = self._guarding.rescues
         self.scheduler: _Scheduler | None = None
         self._schedule, self._options = schedule_of(schedule), options
         self._saved: dict[str, Any] = {}
@@ -124,7 +128,10 @@ class Callback(_Callback):
         done = trainer.global_step // len(trainer.optimizers)
         if done:
             is_second_fit = self.scheduler and self.scheduler.global_step == trainer.global_step
-            scheduler.load_state_dict(self._saved or (self.state_dict() if is_second_fit else {"last_epoch": done}))
+            scheduler.load_state_dict(
+                self._saved
+                or (self.scheduler.state_dict() if self.scheduler and is_second_fit else {"last_epoch": done})
+            )
         if self._reporter:
             common.check_fresh_start(
                 self._reporter.trial, done, "build a new Trainer in train(), and pass no ckpt_path"
@@ -132,26 +139,36 @@ class Callback(_Callback):
             self._reporter.restart(done)
             per_epoch = [] if self._is_manual else _updates_per_epoch(trainer)
             self._reporter.describe(scheduler, per_epoch[-1] if per_epoch else None)
+        self._guarding.start(pl_module, scheduler, self._saved.get("guard"))
         self.scheduler, self._saved, self._global_step = scheduler, {}, trainer.global_step
         configs.append(pl.utilities.types.LRSchedulerConfig(scheduler, interval="step"))
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        """Step where Lightning does not, and report to the trial."""
+        """Step where Lightning does not, and hand the loss to the guard and the trial."""
         if self._is_manual and self.scheduler:
             self.scheduler.step()
-        if not (reporter := self._reporter):
+        if not ((reporter := self._reporter) or self._guarding.is_wanted):
             return
         self._had_batch = True
         if isinstance(outputs, Mapping) and outputs.get("loss") is not None:
-            reporter.add(outputs["loss"] * trainer.accumulate_grad_batches)  # Lightning has divided by it.
+            self._window.add(outputs["loss"] * trainer.accumulate_grad_batches)  # Lightning has divided by it.
+        elif self._is_manual and self._guarding.is_wanted:
+            raise ValueError("The guard needs the loss: return it from training_step().")
         if trainer.global_step != self._global_step:
             self._global_step = trainer.global_step
-            reporter.finish_update(lambda loss: trainer.strategy.reduce(loss.to(pl_module.device), reduce_op="mean"))
-            if reporter.updates >= reporter.trial.steps:
+            self._guarding.check(loss := self._window.close())
+            if reporter:
+                reporter.finish_update(loss)
+            if reporter and reporter.updates >= reporter.trial.steps:
                 # Unlike max_steps, this validates the final weights, even in the middle of an epoch.
                 trainer.should_stop, trainer.check_val_every_n_epoch = True, 1
+
+    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Let no weights be scored that the guard has yet to undo."""
+        if trainer.state.fn == "fit":
+            self._guarding.check_now()
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """End a trial whose data has run dry: with no limit on epochs, it would never end."""
@@ -167,8 +184,12 @@ class Callback(_Callback):
         return "stepsize"
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the scheduler's position, for Lightning's checkpoint."""
-        return self.scheduler.state_dict() if self.scheduler else {}
+        """Return the scheduler's position and the guard's state, for Lightning's checkpoint."""
+        guard = self._guarding.guard
+        self._guarding.check_now()
+        return (self.scheduler.state_dict() if self.scheduler else {}) | (
+            {"guard": guard.state_dict()} if guard else {}
+        )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Keep a checkpoint's position until the scheduler is built."""

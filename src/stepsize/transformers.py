@@ -12,20 +12,31 @@ from stepsize.adapting.common import check_fresh_start, check_internals, fitted,
 from stepsize.extras import needs
 from stepsize.schedules import Schedule
 from stepsize.schedules.lengths import UnresolvedError
+from stepsize.search.executors.local import gpus_for_each_of_ours
 from stepsize.trials.trial import ScheduleLike, Trial, running_trial, schedule_of
 
 with needs("transformers"):
     import torch
-    from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainerState, TrainingArguments
+    from transformers import (
+        EarlyStoppingCallback,
+        Trainer,
+        TrainerCallback,
+        TrainerControl,
+        TrainerState,
+        TrainingArguments,
+    )
     from transformers.integrations.integration_utils import get_reporting_integration_callbacks
     from transformers.trainer_utils import SaveStrategy, has_length, set_seed
 
-    from stepsize.adapting.pytorch import Reporter, SoleScheduler, apply_values
+    from stepsize.adapting.pytorch import Guarding, Reporter, SoleScheduler, Window, apply_values
+    from stepsize.torch import Rescue
 
 __all__ = ["attach"]
 
 
-def attach(trainer: Trainer, schedule: ScheduleLike, **options: Any) -> None:
+def attach(
+    trainer: Trainer, schedule: ScheduleLike, *, guard: bool | Mapping[str, Any] = False, **options: Any
+) -> list[Rescue]:
     """Make `trainer.train()` follow a schedule, in place of `lr_scheduler_type` and the warm-up arguments.
 
     The total and the epoch length come from the trainer, unless the schedule has its own. Attaching
@@ -38,14 +49,18 @@ def attach(trainer: Trainer, schedule: ScheduleLike, **options: Any) -> None:
     Args:
         trainer: A `Trainer`, or an instance of a subclass.
         schedule: A schedule, its text form, a config or a `Trial`. With no peak, `learning_rate` is the peak.
+        guard: Whether to run under a `stepsize.torch.Guard`, or a dict of its options.
         **options: `momentum`, `weight_decay` or `plateau`, as for `stepsize.torch.Scheduler`.
+
+    Returns:
+        A list that holds the guard's rescues as they come.
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"attach() takes a transformers Trainer and then a schedule, not {trainer!r:.80}.")
     check_internals("transformers", {"Trainer._created_lr_scheduler": hasattr(trainer, "_created_lr_scheduler")})
     _check_unscheduled(trainer)
     kind: Any = _TrialDriver if isinstance(schedule, Trial) else _Driver
-    driver = kind(trainer, schedule, options)
+    driver = kind(trainer, schedule, guarding := Guarding(guard), options)
     for earlier in [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, _Driver)]:
         earlier.undo.close()
         if (trial := running_trial()) and earlier.source is not trial:
@@ -53,6 +68,7 @@ def attach(trainer: Trainer, schedule: ScheduleLike, **options: Any) -> None:
     if trainer in shield.built_in_a_trial and not running_trial():
         _connect(trainer)
     driver.attach()
+    return guarding.rescues
 
 
 def _connect(trainer: Trainer) -> None:
@@ -89,19 +105,40 @@ class _Scheduler(SoleScheduler):
 class _Driver(TrainerCallback):
     """Builds the trainer's scheduler for each run."""
 
-    def __init__(self, trainer: Trainer, schedule: ScheduleLike, options: dict[str, Any]) -> None:
+    def __init__(self, trainer: Trainer, schedule: ScheduleLike, guarding: Guarding, options: dict[str, Any]) -> None:
+        self._guarding, self._window = guarding, Window()
         self._trainer, self._schedule, self._options = trainer, schedule_of(schedule), options
         self.source, self.undo = schedule, ExitStack()
 
     def attach(self) -> None:
         override(self.undo, self._trainer, create_scheduler=self._create_scheduler)
+        if self._guarding.is_wanted or isinstance(self.source, Trial):
+            self._training_step = self._trainer.training_step
+            override(self.undo, self._trainer, training_step=self._step_and_note_loss)
         self._trainer.add_callback(self)
         self.undo.callback(self._trainer.pop_callback, self)
 
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **details: Any) -> None:
         # Load again: Trainer swallows the warning of a jump in rate, and under save_only_model it loads nothing.
         if state.global_step:
             self._scheduler.load_state_dict(self._scheduler.saved or {"last_epoch": state.global_step})
+        self._guarding.start(details["model"], self._scheduler)
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._finish_update(self._window.close(summed=True))
+        if control.should_save or control.should_evaluate or control.should_training_stop:
+            self._guarding.check_now()
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        self._guarding.check_now()
+
+    def _finish_update(self, loss: torch.Tensor | None) -> None:
+        self._guarding.check(loss)
+
+    def _step_and_note_loss(self, *args: Any, **kwargs: Any) -> Any:
+        """Trainer's own logs are averages over many updates, with the NaNs left out."""
+        self._window.add(loss := self._training_step(*args, **kwargs))
+        return loss
 
     def _create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         trainer: Any = self._trainer
@@ -137,8 +174,8 @@ class _Driver(TrainerCallback):
 class _TrialDriver(_Driver):
     """Also makes the run a trial's."""
 
-    def __init__(self, trainer: Trainer, trial: Trial, options: dict[str, Any]) -> None:
-        super().__init__(trainer, trial, options)
+    def __init__(self, trainer: Trainer, trial: Trial, guarding: Guarding, options: dict[str, Any]) -> None:
+        super().__init__(trainer, trial, guarding, options)
         if trainer.model_init is None:
             check_fresh_start(
                 trial, trainer.state.global_step, "build a new Trainer in train(), or give it model_init="
@@ -147,8 +184,8 @@ class _TrialDriver(_Driver):
 
     def attach(self) -> None:
         trainer, trial = self._trainer, self._reporter.trial
-        self._train, self._training_step = trainer.train, trainer.training_step
-        override(self.undo, trainer, train=self._train_as_trial, training_step=self._step_and_note_loss)
+        self._train = trainer.train
+        override(self.undo, trainer, train=self._train_as_trial)
         trial.cleanups.callback(self.undo.close)
         if trial.scratch:
             self._keep_apart(trial)
@@ -156,12 +193,13 @@ class _TrialDriver(_Driver):
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **details: Any) -> None:
         check_fresh_start(self._reporter.trial, state.global_step, "pass no resume_from_checkpoint in a search")
-        super().on_train_begin(args, state)
+        super().on_train_begin(args, state, **details)
         self._reporter.restart(state.global_step)
         self._reporter.describe(self._scheduler, _updates_in(details["train_dataloader"], args))
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        self._reporter.finish_update(partial(self._trainer.accelerator.reduce, reduction="mean"), summed=True)
+    def _finish_update(self, loss: torch.Tensor | None) -> None:
+        super()._finish_update(loss)
+        self._reporter.finish_update(loss)
 
     def _train_as_trial(self, *args: Any, **kwargs: Any) -> Any:
         trainer, trial = self._trainer, self._reporter.trial
@@ -177,18 +215,15 @@ class _TrialDriver(_Driver):
     def _apply_arguments(self, undo: ExitStack) -> None:
         """Set what cannot be set in the optimizer later: which weights decay, if none do today, and the batch size."""
         trainer, trial = self._trainer, self._reporter.trial
+        # On its own, Trainer spreads a batch over all the GPUs that it sees, and a worker sees only some.
+        if trial.scratch and trainer.args.world_size == 1 and (fewer := gpus_for_each_of_ours()) > 1:
+            override(undo, trainer.args, gradient_accumulation_steps=fewer * trainer.args.gradient_accumulation_steps)
         if "weight_decay" in trial.values:
             override(undo, trainer.args, weight_decay=trial._values["weight_decay"])
         for name in {"batch_size", "per_device_train_batch_size"} & trial.values.keys():
             if trial._today[name] == trainer.args.per_device_train_batch_size:  # Else it means another, or is set.
                 override(undo, trainer.args, per_device_train_batch_size=trial.values[name])
                 override(undo, trainer, _train_batch_size=trainer.args.train_batch_size)
-
-    def _step_and_note_loss(self, *args: Any, **kwargs: Any) -> Any:
-        """Trainer's own logs are averages over many updates, with the NaNs left out."""
-        loss = self._training_step(*args, **kwargs)
-        self._reporter.add(loss)
-        return loss
 
     def _keep_apart(self, trial: Trial) -> None:
         args, handler = self._trainer.args, self._trainer.callback_handler

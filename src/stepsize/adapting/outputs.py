@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from stepsize.adapting.common import override
+from stepsize.trials import processes
 from stepsize.trials.trial import Trial, TrialNotObeyedError
 
 _TRACKERS = (
@@ -22,16 +23,11 @@ _KERAS_LEFT_OUT = {"BackupAndRestore", "OrbaxCheckpoint", "RemoteMonitor", "Tens
 
 def shared_folder(trial: Trial) -> Path:
     """Return the first process's folder for a trial, having checked that every process runs that trial."""
-    dist = sys.modules.get("torch.distributed")
-    if not (dist and dist.is_available() and dist.is_initialized()):
-        return trial.dir
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, (repr(trial), str(trial.dir)))
-    trials, folders = zip(*everyone, strict=True)
+    trials, folders = zip(*processes.gather((repr(trial), str(trial.dir))), strict=True)
     if len(distinct := sorted(set(trials))) > 1:
         raise TrialNotObeyedError(
-            f"The processes of this run were given different trials, {distinct[0]} and {distinct[1]}. Each runs the "
-            "search itself, so give all the same seed, and return the same score from train() in each."
+            f"The processes of this run were given different trials, {distinct[0]} and {distinct[1]}. Give the "
+            "search the same arguments in each."
         )
     return Path(folders[0])
 
@@ -68,6 +64,8 @@ def divert_accelerator(trial: Trial, accelerator: Any, folder: Path) -> None:
 
 def divert_lightning(trial: Trial, pl: Any, trainer: Any, folder: Path) -> None:
     """Divert a `Trainer` of the package `pl`, with its loggers, profiler and checkpoint callbacks."""
+    if processes.command_line:  # Lightning starts its other processes from `sys.argv`, and they must search too.
+        override(trial.cleanups, sys, argv=processes.command_line)
     if not _lies_in(trainer.default_root_dir, folder):
         override(trial.cleanups, trainer, _default_root_dir=str(folder))
     override(trial.cleanups, trainer, callbacks=_without_trackers(trainer.callbacks))

@@ -1,13 +1,16 @@
 """What the adapters for Lightning, transformers and Accelerate share."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from stepsize.adapting.common import second_scheduler
+from stepsize.torch.guarding.guard import Guard, Rescue
 from stepsize.torch.scheduling import values
 from stepsize.torch.scheduling.scheduler import Scheduler
+from stepsize.torch.training.processes import Readback
 from stepsize.trials.trial import ScheduleLike, Trial, describe_job, watch_clock
 
 
@@ -40,18 +43,64 @@ def apply_values(source: ScheduleLike, optimizers: Sequence[torch.optim.Optimize
         values.set_values(groups, {name: given[name] for name in names})
 
 
+class Window:
+    """The losses of the micro-batches of one update."""
+
+    def __init__(self) -> None:
+        self._losses: list[torch.Tensor] = []
+
+    def add(self, loss: torch.Tensor | float) -> None:
+        """Take the loss of one micro-batch."""
+        self._losses.append(torch.as_tensor(loss).detach().float().mean())
+
+    def close(self, *, summed: bool = False) -> torch.Tensor | None:
+        """Return the update's loss, given whether the micro-batches' are already weighted to add up to it."""
+        losses, self._losses = self._losses, []
+        if len(losses) < 2:
+            return next(iter(losses), None)
+        return torch.stack(losses).sum() if summed else torch.stack(losses).mean()
+
+
+class Guarding:
+    """An adapter's `guard=`, which is True or a dict of the options of `Guard`."""
+
+    def __init__(self, wanted: bool | Mapping[str, Any]) -> None:
+        self.is_wanted, self._options = wanted is not False, wanted if isinstance(wanted, Mapping) else {}
+        self.guard: Guard | None = None
+        self.rescues: list[Rescue] = []
+
+    def start(self, model: torch.nn.Module, scheduler: Scheduler, saved: Mapping[str, Any] | None = None) -> None:
+        """Begin a run, or go on with one whose guard was saved."""
+        if self.is_wanted:
+            self.guard = Guard(model, scheduler.optimizers, scheduler, **self._options)
+            if saved:
+                self.guard.load_state_dict(saved)
+            self.rescues[:] = self.guard.rescues
+            self.guard.rescues = self.rescues
+
+    def check(self, loss: torch.Tensor | None) -> None:
+        """Take an update's loss, if it had one."""
+        if self.guard and loss is not None:
+            self.guard.check(loss)
+
+    def check_now(self) -> None:
+        """Make sure that the weights are healthy, before they are scored or saved."""
+        if self.guard:
+            self.guard.check_now()
+
+
 class Reporter:
-    """Turns the losses of micro-batches into one report an update, the same in every process.
+    """Tells a trial the loss of each update, the same in every process.
 
     Attributes:
         updates: The updates attempted so far, with those that mixed precision skipped.
     """
 
-    _window: list[torch.Tensor]
+    _due: deque[int]
     _latest: float | None
 
     def __init__(self, trial: Trial) -> None:
-        self.trial = trial
+        self.trial, trial._stopping = trial, None
         self.restart(0)
         watch_clock(lambda: self.updates)
 
@@ -59,29 +108,29 @@ class Reporter:
         """Tell the trial the job's own rate, and the updates in a pass over its data."""
         describe_job(self.trial, steps_per_epoch=steps_per_epoch, peak=scheduler._top)
 
-    def add(self, loss: torch.Tensor | float) -> None:
-        """Take the loss of one micro-batch."""
-        self._window.append(torch.as_tensor(loss).detach().float().mean())
-
-    def finish_update(self, mean_over_processes: Callable[[torch.Tensor], Any], *, summed: bool = False) -> None:
-        """Report the loss of the update just made. One without a loss repeats its neighbour's.
-
-        Args:
-            mean_over_processes: The framework's own reduction.
-            summed: Whether the micro-batches' losses are already weighted, and add up to the update's.
-        """
+    def finish_update(self, loss: torch.Tensor | None) -> None:
+        """Report the loss of the update just made, once it is read back. One without a loss repeats its neighbour's."""
         self.updates += 1
-        self._unreported += 1
-        if self._window:
-            losses = torch.stack(self._window)
-            self._window.clear()
-            self._latest = mean_over_processes(losses.sum() if summed else losses.mean()).item()
-        while self._latest is not None and self._unreported:
-            self._unreported -= 1
-            self.trial.report(self._latest)
+        read = []
+        if loss is not None:
+            self._due.append(self.updates)
+            read = self._readback.add(loss)
+        if self.updates >= self.trial.steps:
+            read += self._readback.flush()
+        for value in read:
+            self._latest = value
+            self._report_until(self._due.popleft())
+        if not self._due:
+            self._report_until(self.updates)
 
     def restart(self, updates: int) -> None:
         """Begin a run at some update. Frameworks begin several when they search for a batch size."""
-        self.updates, self._unreported = updates, 0
-        self._window, self._latest = [], None
+        self.updates = self._reported = updates
+        self._due, self._readback = deque(), Readback()
+        self._latest = None
         self.trial.losses.clear()
+
+    def _report_until(self, update: int) -> None:
+        while self._latest is not None and self._reported < update:
+            self._reported += 1
+            self.trial.report(self._latest)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import stepsize as ss
-from stepsize.cli import common, running
+from stepsize.cli import common, full_run, running
 from stepsize.cli.report import print_result
 
 if TYPE_CHECKING:
@@ -80,6 +80,8 @@ def tune(
         bool, typer.Option("--writes-nothing", help="The command saves no files, and so needs no {dir}.")
     ] = False,
     unwatched: running.Unwatched = None,
+    run: Annotated[bool, typer.Option("--run", help="Start the full run after the search.")] = False,
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="The full run's {dir}, for --run.")] = Path("run"),
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="Save the schedule here (.json, .toml, .yaml)."),
@@ -103,7 +105,10 @@ def tune(
       stepsize tune --epochs 30 --metric val_loss -- python train.py --lr {peak} --epochs {epochs} --out {dir}
     """  # noqa: D301
     from stepsize.schedules.files import SYNTAXES
+    from stepsize.trials import processes
 
+    if run and not processes.rank():
+        full_run.check_folder(out, force)
     common.check_output(output, SYNTAXES, force)
     common.check_output(report, [".html"], force)
     common.check_output(plot, common.PICTURES, force)
@@ -167,13 +172,17 @@ def tune(
     # A command that takes only the peak follows a schedule of its own, which a schedule file would misstate.
     if journal and not output and (not command or "schedule" in command.placeholders):
         output = Path(f"{journal}.schedule.json")
-    _finish(result, command, output if result.schedule else None, report, plot, as_json)
+    if not processes.rank():
+        _finish(result, command, output if result.schedule else None, report, plot, as_json)
+        if journal and not result.cancelled:
+            more = f"--journal {shlex.quote(str(journal))} and a larger --budget"
+            typer.echo(f"To refine this search, add {more}.", err=True)
     if result.cancelled:
         raise typer.Exit(common.Exit.INTERRUPTED)
-    if journal:
-        typer.echo(f"To refine this search, add --journal {shlex.quote(str(journal))} and a larger --budget.", err=True)
     if not result.conclusive:
         raise typer.Exit(common.Exit.NO_ANSWER)
+    if run:
+        full_run.run(result, train, out, quiet_stdout=as_json)
 
 
 def _read_also(texts: Sequence[str]) -> dict[str, Setting | None]:
@@ -225,7 +234,9 @@ def _journal_stem(target: list[str], train: Command | Target, settings: list[Any
 
 
 def _recorded(search: Callable[..., TuneResult], journal: Path | None) -> TuneResult:
-    if journal:
+    from stepsize.trials import processes
+
+    if journal and not processes.rank():
         typer.echo(f"Recording trials in {journal}", err=True)
     return search(journal=journal)
 
@@ -255,10 +266,10 @@ def _finish(
     result: TuneResult, command: Command | None, output: Path | None, report: Path | None, plot: Path | None,
     as_json: bool,
 ) -> None:  # fmt: skip
-    full_run = command.line(result.trial()) if command and result.schedule else None
-    print_result(result, as_json, full_run, output, for_command=command is not None)
+    line = command.line(result.trial()) if command and result.schedule else None
+    print_result(result, as_json, line, output, for_command=command is not None)
     with common.input_errors():
         running.save_all(result, output, plot)
         if report:
-            result.save(report, command=full_run or (command.line() if command else None))
+            result.save(report, command=line or (command.line() if command else None))
             typer.echo(f"Saved {report}", err=True)

@@ -1,4 +1,4 @@
-"""Plots of a search, a range test and a horizon sweep, from their results as plain data."""
+"""Plots of a search, a range test, a horizon sweep and a fit, from their results as plain data."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 
 from stepsize.schedules.picture import new_axes, tidy
+from stepsize.trials import breakdown
 from stepsize.trials.running import HARMLESS_PEAK
 
 ACCENT, INK = "#c2410c", "#1e3a5f"
@@ -130,4 +131,19 @@ def draw_horizons(scores: Mapping[int, float], ax: Axes | None = None) -> Axes:
     ax = ax or new_axes()
     ax.plot(list(scores), list(scores.values()), "o-", color=ACCENT)
     tidy(ax, "length of the run, in updates", "final score")
+    return ax
+
+
+def draw_fit(losses: breakdown.Floats, undone: Sequence[tuple[int, int]], ax: Axes | None = None) -> Axes:
+    """Draw a run's training loss, and the stretches of updates that a guard undid."""
+    ax, finite = ax or new_axes(), np.where(np.isfinite(losses), losses, np.nan)
+    smooth = breakdown.running_median(np.nan_to_num(finite, nan=np.inf), breakdown.window(len(losses), 0.02))
+    ax.plot(finite, color=INK, alpha=0.25, lw=0.5)
+    ax.plot(smooth, color=INK)
+    for number, (start, end) in enumerate(undone):
+        ax.axvspan(start, end, color=ACCENT, alpha=0.2, lw=0, label=None if number else "undone by a rescue")
+    fit_range(ax, np.nanmin(finite), max(finite[0], np.nanquantile(finite, 0.9)))
+    tidy(ax, "update", "training loss")
+    if undone:
+        ax.legend(fontsize="small")
     return ax

@@ -13,20 +13,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
+import msgspec
+
+from stepsize.search.executors.local import ThisProcess
 from stepsize.search.journal.file import JournalMismatchError
 from stepsize.search.journal.recheck import agrees, most_telling
 from stepsize.search.judging import evidence
 from stepsize.search.progress import SearchProgress
 from stepsize.search.search import Search
+from stepsize.trials import processes
 from stepsize.trials.record import Outcome, Request, TrialRecord
 from stepsize.trials.running import (
     HARMLESS_PEAK,
     Train,
     TrialFailedError,
-    is_one_of_several,
     is_passing_failure,
     lacks_memory,
     may_be_divergence,
+    run_in_step,
     run_trial,
 )
 from stepsize.trials.trial import TrialNotObeyedError
@@ -36,7 +40,10 @@ _LONGEST_FAILURE = 200  # Characters.
 
 @dataclass
 class Driver:
-    """Keeps up to `width` trials running until the search or its time is over."""
+    """Keeps up to `width` trials running until the search or its time is over.
+
+    Each process of a job has one. They take the same steps, since they share each round, outcome and time left.
+    """
 
     search: Search
     train: Train
@@ -58,16 +65,29 @@ class Driver:
                 if recheck:
                     self._recheck()
                 self.search.needs_check, self.is_checked = False, True
-                while (left := self.deadline - time.monotonic()) > 0 and self.search.ask(seconds=left):
+                while (left := self._seconds_left()) > 0 and self._ask(left):
                     self._run_round([(request, 0) for request in self.search.waiting])
         finally:
             for future in self._running:
                 future.cancel()
 
+    def _seconds_left(self) -> float:
+        return processes.share(self.deadline - time.monotonic()) if self.deadline < math.inf else math.inf
+
+    def _ask(self, seconds: float) -> bool:
+        """Let the first process plan a round for all. Return whether there is one."""
+        follows = processes.rank() > 0 and processes.can_talk()
+        if not follows:
+            self.search.ask(seconds=seconds)
+        planned = processes.share(msgspec.to_builtins(self.search.waiting))
+        if follows:
+            self.search._follow(msgspec.convert(planned, list[Request]))
+        return bool(planned)
+
     def _run_round(self, queue: list[tuple[Request, int]]) -> None:
         failure: BaseException | None = None
-        while self._running or (queue and time.monotonic() < self.deadline):
-            while queue and len(self._running) < self.width and time.monotonic() < self.deadline:
+        while self._running or (queue and self._seconds_left() > 0):
+            while queue and len(self._running) < self.width and self._seconds_left() > 0:
                 request, attempt = queue.pop(0)
                 self._running[self._start(request)] = request, attempt
             for future in wait(self._running, return_when=FIRST_COMPLETED).done:
@@ -91,7 +111,12 @@ class Driver:
 
     def _start(self, request: Request) -> Future[Outcome]:
         trial = self.bar.running[request.number] = self.search.trial_for(request)
-        task = partial(run_trial, self.train, trial, self.search.settings.metric)
+        task = partial(
+            run_in_step if isinstance(self.executor, ThisProcess) else run_trial,
+            self.train,
+            trial,
+            self.search.settings.metric,
+        )
         if isinstance(self.executor, ProcessPoolExecutor):  # Its own pickling refuses closures.
             import loky
 
@@ -147,7 +172,8 @@ class Driver:
         """
         if request.purpose == "peak" or isinstance(error, TrialNotObeyedError) or not isinstance(error, Exception):
             return False
-        if is_one_of_several() or not (request.purpose == "settings" or lacks_memory(error)):
+        is_out_of_step = isinstance(error, processes.ProcessFailedError) or processes.are_unaware()
+        if is_out_of_step or not (request.purpose == "settings" or lacks_memory(error)):
             return False
         scout = evidence.gentlest([trial for trial in self.search.trials if trial.purpose == "peak"])
         control = replace(request, peak=scout.peak, steps=scout.steps, values=scout.values, size=scout.size)

@@ -1,14 +1,15 @@
 """Progress on stderr: a bar in a terminal, or a line a trial in a notebook or log."""
 
-import os
 import sys
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from stepsize.search.judging.costs import Outlook
+from stepsize.trials import processes
 from stepsize.trials.record import TrialRecord
 from stepsize.trials.running import HARMLESS_PEAK
 from stepsize.trials.trial import Trial
@@ -21,26 +22,16 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-class SearchProgress(Progress):
-    """Counts updates, those of running trials too when they report in this process.
+class _Display(Progress):
+    """A bar where someone is watching a terminal, and lines of text where they were asked for or in a notebook."""
 
-    Args:
-        outlook: What is spent and what is to come.
-        step_name: What the length of a trial counts.
-        show: Whether to show anything; None shows it only where someone is watching.
-    """
-
-    def __init__(self, outlook: Outlook, step_name: str, show: bool | None) -> None:
-        console = Console(stderr=True, force_jupyter=False)
-        if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) != "0":  # One of several that search in step.
-            show = False
-        in_notebook = "ipykernel" in sys.modules
-        has_bar = console.is_terminal and not in_notebook and show is not False
+    def __init__(self, description: str, total: float, show: bool | None) -> None:
+        console, in_notebook = Console(stderr=True, force_jupyter=False), "ipykernel" in sys.modules
+        self._is_silent = show is False or processes.rank() > 0
+        has_bar = console.is_terminal and not in_notebook and not self._is_silent
         self._logs = not has_bar and (in_notebook if show is None else show)
-        self._outlook, self._step_name, self._is_silent = outlook, step_name, show is False
-        self.running: dict[int, Trial] = {}
         super().__init__(
-            TextColumn("{task.description}"),
+            TextColumn("{task.description}", markup=False),
             BarColumn(),
             TaskProgressColumn(),
             TextColumn("{task.fields[left]}"),
@@ -50,7 +41,59 @@ class SearchProgress(Progress):
             redirect_stdout=sys.stdout.isatty(),
             disable=not has_bar,
         )
-        self.add_task("Tuning", total=outlook.total, left="")
+        self._task = self.add_task(description, total=total, left="")
+
+    def note(self, text: str) -> None:
+        """Print a line above the bar."""
+        if not self._is_silent:
+            self.console.print(text, markup=False, highlight=False, soft_wrap=True)
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self.disable:
+            self.stop()
+
+
+class RunProgress(_Display):
+    """Counts the updates of a full run."""
+
+    def __init__(self, total: int, show: bool | None) -> None:
+        super().__init__("Training", total, show)
+        self._total, self._tenths = total, 0
+        self._first: tuple[int, float] | None = None
+
+    def count(self, done: int, losses: Sequence[float]) -> None:
+        """Take the updates done, and the latest losses."""
+        if self.disable and not self._logs:
+            return
+        before, then = self._first = self._first or (done, time.monotonic())
+        left = (time.monotonic() - then) / (done - before) * (self._total - done) if done > before else None
+        label, rest = (
+            f"Update {done:,}, loss {sum(losses) / len(losses):.4g}",
+            f"about {duration(left)} left" if left else "",
+        )
+        self.update(self._task, completed=done, description=label, left=rest)
+        if self._logs and (tenths := 10 * done // self._total) > self._tenths:
+            self._tenths = tenths
+            self.note("; ".join(filter(None, [label, rest])))
+
+
+class SearchProgress(_Display):
+    """Counts updates, those of running trials too when they report in this process.
+
+    Args:
+        outlook: What is spent and what is to come.
+        step_name: What the length of a trial counts.
+        show: Whether to show anything; None shows it only where someone is watching.
+    """
+
+    def __init__(self, outlook: Outlook, step_name: str, show: bool | None) -> None:
+        self._outlook, self._step_name = outlook, step_name
+        self.running: dict[int, Trial] = {}
+        super().__init__("Tuning", outlook.total, show)
 
     def _time_left(self, done: float) -> str:
         _, total, pace, is_timed, _ = self._outlook
@@ -83,16 +126,3 @@ class SearchProgress(Progress):
             peak += f", size {trial.size}" * (trial.size is not None)
             length = f"{trial.steps:,} {self._step_name[: -1 if trial.steps == 1 else None]}"
             self.note(f"Trial {trial.number}: {peak}, {length}, {score}; {left}")
-
-    def note(self, text: str) -> None:
-        """Print a line above the bar."""
-        if not self._is_silent:
-            self.console.print(text, markup=False, highlight=False, soft_wrap=True)
-
-    def __enter__(self) -> Self:
-        self.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if not self.disable:
-            self.stop()

@@ -39,6 +39,13 @@ class Candidate(NamedTuple):
     score: float
 
 
+class Kept(NamedTuple):
+    """The best trial that was as long and as large as the full run, and the folder with its files."""
+
+    trial: TrialRecord
+    folder: Path
+
+
 @dataclass(frozen=True, repr=False)
 class TuneResult:
     """The outcome of a search. Print it for a summary.
@@ -56,6 +63,7 @@ class TuneResult:
         trials: The finished trials, in the order in which they were asked for.
         interrupted: Whether the search ended before its plan did.
         cancelled: Whether Ctrl-C ended it.
+        kept: If trials ran at full length and saved files, the best of them, which may spare you the full run.
     """
 
     settings: Settings
@@ -70,6 +78,7 @@ class TuneResult:
     interrupted: bool = False
     cancelled: bool = False
     recipe: int = 0
+    kept: Kept | None = field(default=None, compare=False)
     size_drift: trends.Estimate | None = None
     effects: dict[str, Effect] = field(default_factory=dict, hash=False)
 
@@ -108,9 +117,11 @@ class TuneResult:
         """The line of Python that builds the schedule."""
         return f"schedule = {self.schedule!r}" if self.schedule else None
 
-    def trial(self) -> Trial:
-        """Return the full run, as a trial for the training function."""
-        return self.settings.trial(self.recipe, self._recommended().peak or 0, self.values)
+    def trial(self, dir: str | os.PathLike[str] | None = None) -> Trial:
+        """Return the full run, as a trial for the training function, with a folder of yours for `trial.dir`."""
+        return self.settings.trial(
+            self.recipe, self._recommended().peak or 0, self.values, dir=None if dir is None else Path(dir)
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result as plain data."""
@@ -123,6 +134,7 @@ class TuneResult:
                 for (name, effect), each in zip(self.effects.items(), self.settings.also, strict=False)
             },
             **{name: getattr(self.settings, name) for name in ("steps", "step_name", "seed")},
+            "kept": self.kept and {"trial": self.kept.trial.number, "folder": str(self.kept.folder)},
             "sizes": {size.name: size.parameters for size in self.settings.sizes},
             "size_drift": self.size_drift and self.size_drift._asdict() | {"summary": " ".join(self._on_sizes())},
             "recipes": [str(recipe) for recipe in self.settings.recipes],
@@ -208,6 +220,11 @@ class TuneResult:
         lines = [f"  {name}: {self._summary(effect)}" for name, effect in self.effects.items()] + self._on_sizes()
         if (steps := self._recommended().total) != self.settings.steps:
             lines.append(f"At that batch size, the same samples take {steps:,} updates.")
+        if self.kept:
+            trial, folder = self.kept
+            lines.append(
+                f"Trial {trial.number} ran in full at {trial.peak:g}, and scored {trial.score:.6g}. Its files: {folder}"
+            )
         return "\n".join([f"Use peak {self.peak:g} for the {aim}; {sure}.", *lines, spent, self.code or ""])
 
 

@@ -14,12 +14,14 @@ from stepsize.schedules import Schedule, arguments
 from stepsize.schedules.lengths import UnresolvedError
 from stepsize.search.also.setting import Also, read_also
 from stepsize.search.also.sizes import Sizes, read_sizes
-from stepsize.search.journal import identity
+from stepsize.search.journal import file, identity
 from stepsize.search.journal.file import Contents, Journal, JournalError
-from stepsize.search.judging import costs
-from stepsize.search.result import TuneResult, conclude
+from stepsize.search.judging import costs, evidence
+from stepsize.search.judging.direction import direction
+from stepsize.search.result import Kept, TuneResult, conclude
 from stepsize.search.rounds import Rounds
 from stepsize.search.settings import Settings, read_recipes
+from stepsize.trials import processes
 from stepsize.trials.record import Outcome, Request, TrialRecord, outcome_of
 from stepsize.trials.trial import LOG, Trial
 
@@ -196,6 +198,23 @@ class Search:
             self._journal.make_room(len(waiting))
         return [self.trial_for(request) for request in waiting]
 
+    def _follow(self, requests: Sequence[Request]) -> None:
+        """Take as the next round what the job's first process has asked for."""
+        self._state.requests = [each for each in self._state.requests if each.number in self._state.trials] + [
+            *requests
+        ]
+        self._state.finished = not requests
+
+    def _share_journal(self, path: str | os.PathLike[str] | None) -> None:
+        """In the job's other processes, start from what the first one's journal holds."""
+        text = processes.share(file.encode(self._state).decode() if processes.can_talk() else None)
+        if processes.rank() == 0 or path is None:
+            return
+        # One that cannot talk yet reads the file, to which the first adds nothing until it has run a trial with it.
+        if text or (Path(path).exists() and (text := Path(path).read_text(encoding="utf-8"))):
+            stored, _ = file.decode(text.encode(), Path(path))
+            self._state = replace(stored or self._state, settings=self.settings)
+
     def trial(self, number: int) -> Trial:
         """Return a fresh copy of an awaited trial."""
         return self.trial_for(self._awaited(number))
@@ -224,8 +243,10 @@ class Search:
             )
         if self._journal:
             self._journal.add_trial(record)
+        rival = self._best_full_run()
         self._state.trials[record.number] = record
-        self.clear_folder(record.number)
+        for each in {record, rival or record} - {self._best_full_run()}:
+            self.clear_folder(each.number)
 
     def clear_folder(self, number: int) -> None:
         """Remove a trial's checkpoints, which would fill a disk, and keep only its log."""
@@ -240,13 +261,18 @@ class Search:
 
     def result(self) -> TuneResult:
         """Return the best answer so far."""
-        return conclude(self.settings, self.trials, interrupted=not self._state.finished)
+        result = conclude(self.settings, self.trials, interrupted=not self._state.finished)
+        return replace(result, kept=self._kept())
 
     def close(self) -> None:
-        """Release the journal, and remove temporary trial folders."""
+        """Release the journal, and remove temporary trial folders, except that of a full run."""
         if self._journal:
             self._journal.close()
-        if self._scratch:
+        kept = self._kept()
+        for folder in self._scratch.iterdir() if self._scratch and self._scratch.exists() else ():
+            if not (kept and folder == kept.folder):
+                shutil.rmtree(folder, ignore_errors=True)
+        if self._scratch and not kept:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
     def __enter__(self) -> Self:
@@ -260,6 +286,22 @@ class Search:
             if request.number == number:
                 return request
         raise ValueError(f"Trial {number} is not awaited; these are: {[request.number for request in waiting]}.")
+
+    def _best_full_run(self) -> TrialRecord | None:
+        settings = self.settings
+        full = [
+            t for t in self.trials if (t.steps, t.size) == (settings.steps, settings.target) and t.score is not None
+        ]
+        if not (full := [trial for trial in full if trial.purpose != "timing"]):
+            return None
+        maximize = direction(settings, evidence.by_recipe(settings, self.trials)[0]).maximize
+        return (max if maximize else min)(full, key=lambda trial: trial.score or 0)
+
+    def _kept(self) -> Kept | None:
+        if (self._journal or self._scratch) and (trial := self._best_full_run()) and processes.rank() == 0:
+            folder = self._folder(trial.number)
+            return Kept(trial, folder) if set(folder.glob("*")) - {folder / LOG} else None
+        return None
 
     def _usual_budget(self) -> float:
         settings = self.settings

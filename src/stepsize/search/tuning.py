@@ -6,7 +6,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any, Literal, TypedDict, Unpack, overload
 
@@ -18,6 +18,7 @@ from stepsize.search.executors.local import LocalWorkers, ThisProcess
 from stepsize.search.progress import SearchProgress
 from stepsize.search.result import TuneResult
 from stepsize.search.search import Plan, Search
+from stepsize.trials import processes
 from stepsize.trials.running import Train
 
 _ASSUMED_WIDTH = 4
@@ -83,7 +84,7 @@ def tune(
 ) -> TuneResult | Plan:
     """Find the best peak rate for a run of `steps` updates, from short runs of growing length.
 
-    No range is needed. Ctrl-C returns the best answer so far.
+    No range is needed. Ctrl-C returns the best answer so far. In a job of several processes, call it in each.
 
     Args:
         train: Runs the `Trial` that it is given from scratch, and returns a score or a dict of scores.
@@ -122,22 +123,27 @@ def tune(
     seconds = math.inf if time_limit is None else arguments.positive("time_limit", time_limit)
     if workers is None:
         workers = getattr(executor, "width", getattr(executor, "_max_workers", _ASSUMED_WIDTH)) if executor else 1
-    with ExitStack() as stack:
+    if processes.count() > 1 and (executor or workers > 1):
+        raise ValueError("This job already runs each trial in all its processes: drop workers= and executor=.")
+    follows = processes.rank() > 0
+    with nullcontext() if dry_run else processes.together(), ExitStack() as stack:
         search = Search(
             steps, budget, seed, schedule=schedule, maximize=maximize, metric=metric, start=start, workers=workers,
             steps_per_epoch=steps_per_epoch, whole_epochs=whole_epochs, max_peak=max_peak, sizes=sizes,
-            max_size=max_size, past=past, also=also, journal=None if dry_run else journal, job=train, same_job=same_job,
+            max_size=max_size, past=past, also=also, journal=None if dry_run or follows else journal, job=train,
+            same_job=same_job,
         )  # fmt: skip
         stack.enter_context(search)
         if dry_run:
             return search.plan()
+        search._share_journal(journal)
         if hasattr(train, "close"):  # A command, which watches the working folder until its last worker has ended.
             stack.callback(train.close)
         if executor is None:
             executor = stack.enter_context(LocalWorkers(workers) if workers > 1 else ThisProcess())
         bar = stack.enter_context(SearchProgress(search.outlook(), search.settings.step_name, progress))
-        if search.trials:
-            bar.note(f"Reusing {len(search.trials)} finished trials from {journal}")
+        if reused := len(search.trials):
+            bar.note(f"Reusing {reused} finished trials from {journal}")
         driver = Driver(search, train, executor, workers, retries, time.monotonic() + seconds, bar)
         cancelled = False
         try:
@@ -147,8 +153,10 @@ def tune(
                 raise
             cancelled = True
     result = replace(search.result(), cancelled=cancelled)
+    if follows:
+        return result
     if not result.conclusive:
         warnings.warn(f"The search is inconclusive: {result.reason}", stacklevel=2)
-    elif result.interrupted:
+    elif result.interrupted and (cancelled or len(result.trials) > reused):
         warnings.warn(f"The search ended early, so its answer rests on {len(result.trials)} trials.", stacklevel=2)
     return result

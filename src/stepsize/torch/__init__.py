@@ -4,6 +4,8 @@ from stepsize.extras import needs
 
 with needs("torch"):
     from stepsize.torch.ensembles.snapshots import Ensemble, Snapshots
+    from stepsize.torch.fitting import FitResult, fit
+    from stepsize.torch.guarding.guard import Guard, Rescue, RunLostError
     from stepsize.torch.horizons import HorizonResult, horizon_sweep
     from stepsize.torch.measuring.curvature import Sharpness, sharpness
     from stepsize.torch.measuring.noise import NoiseScale, noise_scale
@@ -14,13 +16,18 @@ with needs("torch"):
 
 __all__ = [
     "Ensemble",
+    "FitResult",
     "GrowingBatchSampler",
+    "Guard",
     "HorizonResult",
     "NoiseScale",
     "Plateau",
+    "Rescue",
+    "RunLostError",
     "Scheduler",
     "Sharpness",
     "Snapshots",
+    "fit",
     "horizon_sweep",
     "noise_scale",
     "range_test",

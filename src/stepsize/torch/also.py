@@ -79,13 +79,13 @@ def configure(optimizers: Sequence[Optimizer], layout: Layout | None, given: Map
     values.set_values([group for optimizer in optimizers for group in optimizer.param_groups], others)
 
 
-def rebatched(batches: Iterable[Any], size: int | None) -> Iterable[Any]:
+def rebatched(batches: Iterable[Any], size: float | None) -> Iterable[Any]:
     """Return a loader like this one at another batch size."""
     if size is None or not isinstance(batches, DataLoader) or size == batches.batch_size:
         return batches
     other = copy.copy(batches)  # A loader refuses these changes by assignment.
     vars(other).update(
-        batch_size=size, batch_sampler=BatchSampler(other.sampler, size, other.drop_last), _iterator=None
+        batch_size=size, batch_sampler=BatchSampler(other.sampler, int(size), other.drop_last), _iterator=None
     )
     return other
 

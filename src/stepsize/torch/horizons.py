@@ -14,7 +14,7 @@ from stepsize.torch.scheduling.scheduler import Scheduler
 from stepsize.torch.training.batches import RewindableStream
 from stepsize.torch.training.loop import Loop, Loss, Optimizers
 from stepsize.torch.training.session import training
-from stepsize.trials import TrialStopped
+from stepsize.trials import TrialStopped, processes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -86,7 +86,8 @@ def horizon_sweep(  # noqa: D417
     by_length = {run.total or 0: run.replace(warmup=warmup) for run in sorted(runs, key=lambda run: run.total or 0)}
 
     scores, position, updates = dict.fromkeys(by_length, math.nan), 0, 0
-    with training(loop, seed) as session, suppress(TrialStopped):  # A trunk that blows up ends all the longer runs.
+    # A trunk that blows up ends all the longer runs.
+    with processes.together(), training(loop, seed) as session, suppress(TrialStopped):
         batches = RewindableStream(train_batches)
         for length, run in by_length.items():
             scheduler = Scheduler(optimizer, run, start=position)

@@ -1,10 +1,13 @@
 """A live model, or a function that builds one, as a training function for a search."""
 
+import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import cloudpickle
+import torch
 from torch import nn
 
 from stepsize.search.journal.identity import digest
@@ -17,6 +20,7 @@ from stepsize.torch.training.restoring import SavedState, untouched
 from stepsize.torch.training.session import starting_state, training
 from stepsize.trials import Trial
 
+_MOST_GPUS = 64
 type Build = Callable[[Any], tuple[nn.Module, Optimizers]]
 
 
@@ -47,13 +51,34 @@ class LiveJob:
             configure(self.loop.optimizers, self.layout, values := dict(trial.values))
             batches = Stream(rebatched(self.loop.train_batches, values.get("batch_size")))
             scheduler = Scheduler(self.loop.optimizer, trial.schedule)
-            for _ in range(trial.steps):
-                trial.report(session.update(batches, scheduler))
+            trial._stopping = None  # These losses are the same in every process already.
+            for loss in session.losses(batches, scheduler, trial.steps):
+                trial.report(loss)
             return session.evaluate(self.metric)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Go to a worker whole. An optimizer's own pickling drops the attributes that its subclass has added."""
+        added = [
+            {name: value for name, value in vars(each).items() if not name.endswith("_hooks")}
+            for each in self.loop.optimizers
+        ]
+        added = [{name: value for name, value in own.items() if not callable(value)} for own in added]
+        torch.save((vars(self) | {"_start": None}, added), parcel := io.BytesIO(), pickle_module=cloudpickle)
+        return _received, (type(self), parcel.getvalue())
 
     def identity(self) -> dict[str, str]:
         """Digest the options, since one such as clipping may not show in the short trial that checks a journal."""
         return {name: digest(getattr(self.loop, name)) for name in ("accumulate", "clip", "autocast")}
+
+
+def _received(kind: type[LiveJob], parcel: bytes) -> LiveJob:
+    """A worker sees only its own GPUs, under numbers of their own."""
+    devices = {f"cuda:{index}": "cuda:0" for index in range(torch.cuda.device_count(), _MOST_GPUS)}
+    attributes, added = torch.load(io.BytesIO(parcel), devices, weights_only=False)
+    vars(job := kind.__new__(kind)).update(attributes)
+    for optimizer, own in zip(job.loop.optimizers, added, strict=True):
+        vars(optimizer).update(own | vars(optimizer))
+    return job
 
 
 @dataclass

@@ -23,9 +23,9 @@ from stepsize.torch.scheduling.scheduler import Scheduler
 from stepsize.torch.training.batches import Stream
 from stepsize.torch.training.loop import Loop, Loss, Optimizers
 from stepsize.torch.training.optimizers import check_rate_sets_step
-from stepsize.torch.training.processes import Ranks
+from stepsize.torch.training.processes import mean
 from stepsize.torch.training.session import training
-from stepsize.trials import Trial, TrialStopped
+from stepsize.trials import Trial, TrialStopped, processes
 
 _PROBE_BATCHES = 4
 _PROBES = 50  # Four forward passes at every second update cost about half as much as the updates.
@@ -55,7 +55,7 @@ def tune(
     With `sizes`, one function takes the place of the first two arguments: `tune(build, loss, train_batches, ...)`.
     `build(size)` returns a new model and its optimizer.
 
-    With a `DistributedDataParallel` model, call it in every process.
+    With several processes, as under DDP or FSDP, call it in each.
 
     Args:
         model: The model, on its device.
@@ -89,7 +89,7 @@ def tune(
     loop.check_scorable()
     if score is None and (options.get("metric") or options.get("maximize")):
         raise ValueError("metric= and maximize= describe a score of your own: pass score=lambda model: ... too.")
-    per_epoch, ranks = loop.steps_per_epoch, Ranks(loop.model)
+    per_epoch = loop.steps_per_epoch
     if (epochs is None) == (steps is None):
         raise ValueError("Give the length of the full run as either epochs= or steps=.")
     if epochs is not None and per_epoch is None:
@@ -101,15 +101,9 @@ def tune(
     options["also"], layout = todays_values(loop, options.get("also"))
     if isinstance(options.get("executor"), ThreadPoolExecutor):
         raise ValueError("Threads would train one model at once: use workers=, or an executor of processes.")
-    if ranks.ddp:
-        if options.get("executor") or (options.get("workers") or 1) > 1:
-            raise ValueError("A DDP model already runs each trial in all its processes: drop workers= and executor=.")
-        options["retries"] = 0
     metric = options.get("metric")
-    result: Any = ranks.lead_or_follow(
-        BuiltJob(loop, metric, layout, build=build) if build else LiveJob(loop, metric, layout),
-        lambda train: search.tune(train, total, budget, seed, dry_run=dry_run, **options),
-    )
+    job = BuiltJob(loop, metric, layout, build=build) if build else LiveJob(loop, metric, layout)
+    result: Any = search.tune(job, total, budget, seed, dry_run=dry_run, **options)
     return result if dry_run else TorchResult(**vars(result), layout=layout)
 
 
@@ -142,12 +136,12 @@ def range_test(
     job = planned_run(trial.steps, run_steps, steps_per_epoch or loop.steps_per_epoch)
     every = max(trial.steps // _PROBES, 1)
     rates, curve = [], []
-    with training(loop, seed) as session, suppress(TrialStopped):
+    with processes.together(), training(loop, seed) as session, suppress(TrialStopped):
         stream, scheduler = Stream(batches), Scheduler(optimizer, schedule)
         probes = [next(stream) for _ in range(_PROBE_BATCHES)]
         for t in range(trial.steps):
             try:
-                training_loss = session.update(stream, scheduler)
+                training_loss = mean(session.update(stream, scheduler).item())
                 if (trial.steps - 1 - t) % every == 0:
                     session.seed(seed)  # The same dropout masks each time.
                     curve.append(session.mean_loss(probes))
@@ -159,7 +153,7 @@ def range_test(
                 break
             trial.report(training_loss)
     early = [value for value in trial.losses[: trial.steps // 10] if math.isfinite(value)]
-    with warnings.catch_warnings(action=None if session.ranks.leads else "ignore"):
+    with warnings.catch_warnings(action="ignore" if processes.rank() else None):
         return read_curve(
             rates,
             curve,

@@ -22,13 +22,18 @@ _LONGEST_WINDOW = 201
 _NOT_FINITE = re.compile(r"\b(nans?|infs?|infinity|non-?finite|not finite|found invalid values)\b", re.IGNORECASE)
 
 
+def is_tame(loss: float) -> bool:
+    """Whether a loss is too small to be part of an explosion."""
+    return -_EXPLOSION <= loss <= _EXPLOSION
+
+
 def is_lost(losses: Sequence[float], warmup: int = 0) -> bool:
     """Whether the latest losses are beyond repair. It takes constant time, so it can be asked at every update.
 
     A loss that starts near zero may grow by any factor as the job learns, so an explosion is measured against 1 at
     least. One during warm-up may still heal, and a policy's loss may sink far by right: these have to be far larger.
     """
-    if len(losses) < _IN_A_ROW or -_EXPLOSION <= losses[-1] <= _EXPLOSION:
+    if len(losses) < _IN_A_ROW or is_tame(losses[-1]):
         return False
     farthest = max(1, abs(losses[0])) * _EXPLOSION**2
     ceiling = farthest / _EXPLOSION if len(losses) > warmup else farthest

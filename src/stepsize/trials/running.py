@@ -2,15 +2,18 @@
 
 import gc
 import math
-import os
 import re
 import shutil
+import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
+from dataclasses import replace
 from typing import Any
 
-from stepsize.trials import breakdown
+import msgspec
+
+from stepsize.trials import breakdown, processes
 from stepsize.trials.record import Outcome, outcome_of
 from stepsize.trials.trial import Trial, TrialNotObeyedError, TrialStopped
 
@@ -28,16 +31,11 @@ class TrialCrashedError(TrialFailedError):
     """A trial's program ended in an error, which its rate may or may not have caused."""
 
 
-def is_one_of_several() -> bool:
-    """Whether this process trains in step with others, each of which may be running the same search."""
-    return any(
-        os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
-    )
-
-
 def is_passing_failure(error: BaseException) -> bool:
     """Whether another attempt might succeed: memory ran out, a worker died or a command failed."""
-    return isinstance(error, TrialFailedError) or lacks_memory(error)
+    return (isinstance(error, TrialFailedError) or lacks_memory(error)) and not isinstance(
+        error, processes.ProcessFailedError
+    )
 
 
 def lacks_memory(error: BaseException) -> bool:
@@ -50,15 +48,14 @@ def may_be_divergence(error: BaseException) -> bool:
     if isinstance(error, TrialCrashedError):
         return True
     is_numeric = isinstance(error, AssertionError | IndexError | RuntimeError | ValueError)
-    # A process that went on to find out would leave the others waiting.
-    return is_numeric and not (
-        is_passing_failure(error) or isinstance(error, TrialNotObeyedError) or is_one_of_several()
-    )
+    # A process that went on to find out would leave the others waiting, unless they all know of the error.
+    is_alone_in_it = isinstance(error, processes.ProcessFailedError) or processes.are_unaware()
+    return is_numeric and not (is_passing_failure(error) or isinstance(error, TrialNotObeyedError) or is_alone_in_it)
 
 
 def shows_divergence(error: BaseException, trial: Trial | None = None) -> bool:
     """Whether an error is how a run that blew up ended: metrics and samplers reject NaN with errors of their own."""
-    if is_passing_failure(error) or isinstance(error, TrialNotObeyedError):
+    if is_passing_failure(error) or isinstance(error, TrialNotObeyedError | processes.ProcessFailedError):
         return False
     if trial and (trial.stopped or (len(trial.losses) > 1 and not math.isfinite(trial.losses[-1]))):
         return True
@@ -94,3 +91,23 @@ def run_trial(train: Train, trial: Trial, metric: str | None) -> Outcome:
     outcome = outcome_of(trial, returned, metric, time.perf_counter() - started)
     trial._check_obeyed(diverged=outcome.score is None)
     return outcome
+
+
+def run_in_step(train: Train, trial: Trial, metric: str | None) -> Outcome:
+    """Run a trial as one of the job's processes, however many, and return the outcome that they agree on.
+
+    That is the first one's, with the mean score. Lightning starts the others only once a trial is under way.
+    """
+    trial._stopping = processes.Stopping()
+    try:
+        outcome = run_trial(train, trial, metric)
+    except processes.ProcessFailedError:
+        raise
+    except Exception as error:
+        processes.gather(None, error)
+        raise
+    if not processes.can_talk():
+        return outcome
+    first, *_ = outcomes = msgspec.convert(processes.gather(msgspec.to_builtins(outcome)), list[Outcome])
+    scores = [each.score for each in outcomes if each.score is not None]
+    return replace(first, score=statistics.mean(scores) if len(scores) == len(outcomes) else None)

@@ -10,6 +10,7 @@ from typing import Any, SupportsFloat
 
 from stepsize.schedules import Schedule, parse
 from stepsize.trials import breakdown
+from stepsize.trials.processes import Stopping
 from stepsize.trials.values import Values
 
 LOG = "log.txt"
@@ -76,6 +77,7 @@ class Trial:
         self._today = self._values  # The user's own values, which a search fills in.
         self._values_read: set[str] = set()
         self._size, self._owes_size = size, False  # A search with several sizes has the job read it.
+        self._stopping: Stopping | None = None
         self._clocks: list[Callable[[], int]] = []
 
     @property
@@ -120,7 +122,7 @@ class Trial:
     def report(self, loss: SupportsFloat) -> None:
         """Record the training loss of one update, unsmoothed.
 
-        With several processes, report the same value in each (the mean, say), so that all stop together.
+        With several processes, each may report its own loss: they stop together.
 
         Raises:
             TrialStopped: A scratch run has diverged, and the rest of it would be wasted.
@@ -132,7 +134,8 @@ class Trial:
                 f"More than {self.steps:,} losses were reported in a trial of {self.steps:,} updates: stop after "
                 "trial.steps updates, and report once an update, not once a micro-batch."
             )
-        if self.stopped or (self.scratch and breakdown.is_lost(losses, self._warmup)):
+        is_lost = self.scratch and breakdown.is_lost(losses, self._warmup)
+        if self.stopped or (self._stopping.is_due(len(losses), is_lost) if self._stopping else is_lost):
             self.stopped = True
             raise TrialStopped(f"The loss diverged by update {len(losses):,}.")
 

@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from stepsize.schedules.arguments import unknown
 from stepsize.search.commands.watch import Watch
 from stepsize.search.journal import identity
+from stepsize.trials import processes
 from stepsize.trials.trial import Trial
 
 
@@ -44,6 +46,7 @@ class Target:
         if name not in sys.modules:
             spec: Any = importlib.util.spec_from_file_location(name, self.path)
             sys.path.insert(0, str(self.path.parent))
+            processes.command_line[:] = processes.command_line or sys.argv
             sys.argv[:] = [str(self.path)]  # The file may parse arguments of its own.
             sys.modules[name] = importlib.util.module_from_spec(spec)
             try:
@@ -62,7 +65,7 @@ class Target:
 
     def __call__(self, trial: Trial) -> Any:
         """Run the function."""
-        with self._watch.during(trial):
+        with nullcontext() if processes.rank() or not trial.scratch else self._watch.during(trial):
             return getattr(self.load(), self.name)(trial)
 
     def close(self) -> None:

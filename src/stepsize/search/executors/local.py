@@ -11,6 +11,7 @@ from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecu
 from typing import Any
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
+_GPU_RATIO = "STEPSIZE_GPU_RATIO"
 
 
 class ThisProcess(Executor):
@@ -43,8 +44,14 @@ def environments(workers: int, cores: int, gpus: list[str]) -> list[dict[str, st
     return [
         dict.fromkeys(_THREAD_VARIABLES, str(threads))
         | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus[worker * each % len(gpus) :][:each])} if gpus else {})
+        | ({_GPU_RATIO: str(len(gpus) // each)} if gpus else {})
         for worker in range(workers)
     ]
+
+
+def gpus_for_each_of_ours() -> int:
+    """Return how many GPUs the search's own process sees for each that this one does, which may be a worker."""
+    return int(os.environ.get(_GPU_RATIO, "1"))
 
 
 def _die_with(parent: int) -> None:

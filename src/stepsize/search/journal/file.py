@@ -52,11 +52,15 @@ class Contents:
     format: int = FORMAT
 
 
-def _decode(path: Path) -> tuple[Contents | None, int]:
-    """Return the contents, and where the last whole line ends. A torn last line is left out."""
+def _load(path: Path) -> tuple[Contents | None, int]:
     if path.stat().st_size > LARGEST_JOURNAL:
         raise JournalError(f"{path} is too large for a journal: the limit is {LARGEST_JOURNAL:,} bytes.")
-    data = path.read_bytes().rstrip(b" \0\r\n")
+    return decode(path.read_bytes(), path)
+
+
+def decode(data: bytes, path: Path) -> tuple[Contents | None, int]:
+    """Return the contents, and where the last whole line ends. A torn last line is left out."""
+    data = data.rstrip(b" \0\r\n")
     opening = data.removeprefix(b"\xef\xbb\xbf").lstrip()
     if not _OPENING.startswith(opening[: len(_OPENING)]):
         raise JournalError(f"{path} is not a stepsize journal, and is left as it is: choose another path.")
@@ -94,7 +98,8 @@ def _take(contents: Contents, line: bytes) -> None:
         contents.trials[entry.trial.number] = entry.trial
 
 
-def _encode(contents: Contents) -> bytes:
+def encode(contents: Contents) -> bytes:
+    """Return a whole journal."""
     entries = [_Entry(round=contents.requests)] if contents.requests else []
     entries += [_Entry(trial=trial) for trial in contents.trials.values()] + [_Entry(finished=True)] * contents.finished
     return msgspec.json.Encoder().encode_lines([_Header(FORMAT, contents.settings.to_data(), contents.job), *entries])
@@ -110,7 +115,7 @@ def is_journal(path: Path) -> bool:
 
 def read(path: str | os.PathLike[str]) -> Contents:
     """Read a journal, also one that a search is still writing."""
-    contents, _ = _decode(Path(path))
+    contents, _ = _load(Path(path))
     if contents is None:
         raise JournalError(f"{path} holds no search yet.")
     return contents
@@ -133,7 +138,7 @@ class Journal:
         except filelock.Timeout:
             raise JournalError(f"{path} is in use by another search: wait for it, or choose another path.") from None
         try:
-            stored, self._end = _decode(path) if path.exists() else (None, 0)
+            stored, self._end = _load(path) if path.exists() else (None, 0)
             if stored and stored.trials:
                 self._check(stored, settings, {} if same_job else job)
             elif not stored or stored.settings != settings:  # Nothing there is worth keeping.
@@ -186,7 +191,7 @@ class Journal:
         """Return the file, ready for more entries. Until now it was left alone, since the job might be refused."""
         if self._file is None:
             if not self._is_current:  # A new journal, an old format, or other hints than last time.
-                (draft := Path(f"{self.path.resolve()}.draft")).write_bytes(data := _encode(self.contents))
+                (draft := Path(f"{self.path.resolve()}.draft")).write_bytes(data := encode(self.contents))
                 with draft.open("r+b") as file:
                     os.fsync(file.fileno())
                 draft.replace(self.path.resolve())

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from stepsize.search.settings import Settings
+from stepsize.trials import processes
 from stepsize.trials.record import TrialRecord
-from stepsize.trials.running import is_one_of_several
 
 # Below either, a search plans by updates alone, so that the clock cannot change its answer.
 _NEGLIGIBLE_SECONDS, _NEGLIGIBLE_SHARE = 0.04, 0.01
@@ -87,7 +87,7 @@ def tariff(settings: Settings, trials: Sequence[TrialRecord]) -> Tariff:
     shares = {size.name: settings.share_of(size.name) for size in settings.sizes}
     lines = _lines_by_size(shares, trials)
     longest = max((line.fixed + line.pace * settings.steps for line in lines.values()), default=0)
-    counts_time = longest > _NEGLIGIBLE_RUN and not is_one_of_several()
+    counts_time = longest > _NEGLIGIBLE_RUN and not processes.are_unaware()
     by_size: dict[str | None, Costs] = {name: Costs(share=share) for name, share in shares.items()}
     for name, line in lines.items() if counts_time else ():
         share = min(max(shares[name], line.pace / lines[settings.sizes[-1].name].pace), 1)
@@ -132,10 +132,10 @@ def measure(trials: Sequence[TrialRecord], steps: int) -> Costs:
 def _is_planned(line: _Line, steps: int) -> bool:
     """No search of a job that is a quarter start-up could keep to a budget in time.
 
-    If that takes seconds, they are better than no answer. And processes that search in step must agree on each trial,
-    which their clocks would not.
+    If that takes seconds, they are better than no answer. And processes that cannot talk must still agree on each
+    trial, which their clocks would not.
     """
-    return not ((line.fixed < _QUICK_SECONDS and 3 * line.fixed > line.pace * steps) or is_one_of_several())
+    return not ((line.fixed < _QUICK_SECONDS and 3 * line.fixed > line.pace * steps) or processes.are_unaware())
 
 
 def _fastest(trials: Sequence[TrialRecord]) -> dict[int, float]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
 from stepsize.schedules import Schedule, arguments
 from stepsize.torch.ensembles import weights
@@ -17,6 +17,9 @@ from stepsize.torch.measuring.objective import unwrapped
 from stepsize.torch.scheduling.hooks import innermost
 from stepsize.torch.scheduling.scheduler import Scheduler
 from stepsize.torch.training.loop import device_of, to_device
+from stepsize.torch.training.processes import anywhere
+from stepsize.torch.training.sharding import is_sharded
+from stepsize.trials import processes
 
 
 class Snapshots:
@@ -41,10 +44,11 @@ class Snapshots:
             raise ValueError(f"No cycle of {scheduler.schedule} ends within the run: use restarts(period='20%'), say.")
         self._model, self._scheduler, self.folder = unwrapped(model), scheduler, Path(folder)
         weights.tensors_of(self._model)  # What cannot be saved is reported now, not a cycle later.
-        self._writes = not (distributed.is_available() and distributed.is_initialized() and distributed.get_rank())
+        self._writes, self._is_sharded = processes.rank() == 0, is_sharded(model)
         self._position: int | None = None
         if self._writes:
             self.folder.mkdir(parents=True, exist_ok=True)
+        if self._writes or self._is_sharded:
             self._hook = innermost(scheduler.optimizer).register_step_pre_hook(self._save_if_missed)
 
     @property
@@ -56,17 +60,18 @@ class Snapshots:
         """Save the model if a cycle has just ended, and return the file if this process wrote one."""
         last, now = self._position, self._scheduler.last_epoch
         self._position = now
-        if not self._writes or now == last:  # A gradient scaler skipped the update.
+        if not (self._writes or self._is_sharded) or now == last:  # A gradient scaler skipped the update.
             return None
         if last is None or now < last:
             self._hook.remove()
+        if self._writes and (last is None or now < last):
             self._set_aside(now)
-        if last != now - 1:
+        if self._writes and last != now - 1:
             self._report_missing(now, since=last if last is not None and last < now else 0)
         if now not in self._ends:
             return None
         weights.save(self._model, path := weights.path_of(self.folder, now))
-        return path
+        return path if self._writes else None
 
     def _save_if_missed(self, *_: object) -> None:
         """Save the snapshot that a run missed by crashing right after a cycle's last checkpoint.
@@ -74,8 +79,9 @@ class Snapshots:
         This runs just before the first update, since only then are the model and the scheduler both sure to be loaded.
         """
         now = self._scheduler.last_epoch
-        if now in self._ends and not (path := weights.path_of(self.folder, now)).exists():
-            weights.save(self._model, path)
+        is_missed = self._writes and now in self._ends and not weights.path_of(self.folder, now).exists()
+        if anywhere(is_missed) if self._is_sharded else is_missed:
+            weights.save(self._model, weights.path_of(self.folder, now))
 
     def _set_aside(self, now: int) -> None:
         if later := [path for updates, path in weights.saved_in(self.folder).items() if updates >= now]:

@@ -1,17 +1,20 @@
 """A folder of a run's weights, one safetensors file for each update at which they were saved."""
 
-import os
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from stepsize.extras import needs
+from stepsize.torch.training import sharding, tensor_files
+from stepsize.torch.training.loop import device_of
+from stepsize.trials import processes
 
 with needs("torch"):
     from safetensors import SafetensorError, safe_open
-    from safetensors.torch import load_file, save_file
+    from safetensors.torch import load_file
 
 FORMAT = 1
 _NAME = re.compile(r"snapshot-(\d+)\.safetensors")
@@ -28,32 +31,36 @@ def saved_in(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
 
-def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """Return a model's state, if it is of a kind that can be saved."""
-    state = model.state_dict()
-    for name, value in state.items():
+def tensors_of(model: nn.Module) -> dict[str, Any]:
+    """Return a model's state, if it is of a kind that can be saved. That of a sharded model stays sharded."""
+    if sharding.is_sharded(model):
+        from torch.distributed.checkpoint.state_dict import get_model_state_dict
+
+        return get_model_state_dict(model)
+    for name, value in (state := model.state_dict()).items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} in the model's state is no tensor, and snapshots hold only those: make it one.")
-        if hasattr(value, "device_mesh"):
-            raise ValueError("The model is sharded: save it with torch.distributed.checkpoint at schedule.cycle_ends.")
     return state
 
 
 def save(model: nn.Module, path: Path) -> None:
-    """Write the whole file or none of it, even if the process or the machine dies."""
-    # Copies, because safetensors refuses tied weights and views.
-    tensors = {
-        name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in tensors_of(model).items()
-    }
-    unfinished = path.with_name(f".{path.name}.partial")
-    try:
-        save_file(tensors, unfinished, metadata={"format": "pt", "stepsize_format": str(FORMAT)})
-        with unfinished.open("r+b") as file:
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    """Write a model's weights. Every process of a sharded one takes part, and the first gathers a tensor at a time."""
+    state, tensors = tensors_of(model), {}
+    if not sharding.is_sharded(model):  # Copies, because safetensors refuses tied weights and views.
+        tensors = {
+            name: each.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, each in state.items()
+        }
+    else:
+        if processes.rank() == 0:
+            tensors = tensor_files.mapped(
+                {name: (each.size(), each.dtype) for name, each in state.items()}, path.parent
+            )
+        for name, each in state.items():
+            whole = sharding.gathered(each, device_of(model))
+            if tensors:
+                tensors[name].copy_(whole)
+    if tensors:
+        tensor_files.save(tensors, path, {"format": "pt", "stepsize_format": str(FORMAT)})
 
 
 def check(path: Path) -> None:

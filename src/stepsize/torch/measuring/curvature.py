@@ -16,6 +16,7 @@ from stepsize.torch.measuring.lanczos import Eigenvalue, largest_eigenvalue
 from stepsize.torch.measuring.objective import Objective, measuring
 from stepsize.torch.measuring.stability import Dynamics
 from stepsize.torch.training.loop import Loss
+from stepsize.torch.training.sharding import is_sharded
 
 type _Solver = Callable[[Callable[[Tensor], Tensor], Tensor], Eigenvalue]
 _USUAL_BATCHES = 16
@@ -101,6 +102,8 @@ def sharpness(
         arguments.count("most_products", most_products),
     )
     solve = partial(largest_eigenvalue, tolerance=tolerance, most_products=most_products, seed=seed)
+    if is_sharded(model):
+        raise ValueError("FSDP has no second derivatives: measure sharpness on a copy that is whole in one process.")
     dynamics = None if optimizer is None else Dynamics(optimizer)
     parameters = None if dynamics is None else dynamics.parameters
     with (

@@ -22,8 +22,6 @@ def twice_differentiable(model: nn.Module) -> Iterator[None]:
     """Switch from kernels that have no second derivative to ones that compute the same and have one."""
     with ExitStack() as undo:
         undo.enter_context(sdpa_kernel(SDPBackend.MATH))
-        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
-            undo.enter_context(torch.backends.cudnn.flags(enabled=False))
         for module in model.modules():
             if isinstance(module, nn.Embedding) and module.sparse:
                 undo.callback(setattr, module, "sparse", True)

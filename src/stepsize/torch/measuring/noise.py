@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from stepsize.schedules import arguments
-from stepsize.torch.measuring.objective import Objective, dot, measuring
+from stepsize.torch.measuring.objective import Objective, measuring
 from stepsize.torch.training.batches import samples_in
 from stepsize.torch.training.loop import Loss
 
@@ -95,7 +95,7 @@ def noise_scale(
                 f"The noise scale compares batches, and needs {_FEWEST_BATCHES} or more: "
                 f"got {len(objective.batches)}. Smaller ones serve as well."
             )
-        sizes = np.array([_size(batch, batch_size) for batch in objective.batches], float)
+        sizes = np.array(objective.samples([_size(batch, batch_size) for batch in objective.batches]), float)
         if sizes.sum() > population:
             raise ValueError(f"The batches hold {sizes.sum():,.0f} samples, over dataset_size={population:,}: drop it.")
         noise, signal = _estimates(objective, sizes, population)
@@ -132,14 +132,14 @@ def _estimates(objective: Objective, sizes: _Floats, population: float) -> tuple
     for index in range(1, len(sizes)):
         mean.add_(objective.gradient(index), alpha=sizes[index] / total)
     deviations = (objective.gradient(index).sub_(mean) for index in range(len(sizes)))
-    squares, along_mean = np.array([(dot(each, each), dot(each, mean)) for each in deviations]).T
+    squares, along_mean = np.array([(objective.dot(each, each), objective.dot(each, mean)) for each in deviations]).T
 
     scatter = sizes @ squares
     left_out, squares, along_mean = (np.append(0.0, column) for column in (sizes, squares, along_mean))
     kept = total - left_out
     shift = left_out / kept  # Leaving a batch out moves the mean by this share of the batch's deviation.
     noise = np.maximum(scatter - total * shift * squares, 0) / (len(sizes) - 1 - (left_out > 0))
-    mean_square = dot(mean, mean) - 2 * shift * along_mean + shift**2 * squares
+    mean_square = objective.dot(mean, mean) - 2 * shift * along_mean + shift**2 * squares
     signal = mean_square - noise * (1 / kept - 1 / population)
     return noise * (1 - 1 / population), signal
 

@@ -52,5 +52,7 @@ class Plateau:
         if resting:
             return PlateauState(multiplier, best, 0, resting - 1)
         if waited > self.patience:
-            return PlateauState(max(multiplier * self.factor, self.min_multiplier), best, 0, self.cooldown)
+            return PlateauState(
+                max(multiplier * self.factor, min(self.min_multiplier, multiplier)), best, 0, self.cooldown
+            )
         return PlateauState(multiplier, best, waited, 0)

@@ -247,6 +247,16 @@ class Scheduler(LRScheduler):
             if momentum := next(iter(self._momenta), None):
                 self._momentum_queue = momentum.ahead(self.last_epoch)[:0:-1]
 
+    # Called by a guard. Its cuts share the plateau's multiplier, so the saved state has the same keys as ever.
+
+    @property
+    def _multiplier(self) -> float:
+        return self._plateau_state.multiplier
+
+    def _cut(self, factor: float) -> None:
+        self._plateau_state = self._plateau_state._replace(multiplier=self._multiplier * factor)
+        self._apply()
+
     # Called by the optimizers' attachments, and their checks of the pace
 
     def _calls(self) -> int:

@@ -1,90 +1,75 @@
-"""Keeping the processes of a DistributedDataParallel model in step."""
+"""Numbers that all processes of a job must agree on. They travel between CPUs, so no accelerator waits for them."""
 
-import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, SupportsFloat
 
 import torch
-from torch import distributed, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
-from stepsize.trials.running import Train, TrialFailedError
-from stepsize.trials.trial import Trial, TrialStopped
+from stepsize.trials import processes
 
-
-def _run_together(train: Train, trial: Trial) -> Any:
-    """Run a trial in one of several processes. Only a stop is divergence: an error may have struck this one alone."""
-    try:
-        return train(trial)
-    except TrialStopped:
-        return math.nan
-    except Exception as error:
-        raise TrialFailedError(f"{type(error).__name__} in process {distributed.get_rank()}: {error}") from error
+_BLOCK = 16
 
 
-class Ranks:
-    """The processes that train a model together. For a model that is not wrapped in DDP, just this one."""
+@cache
+def _between_cpus(world: Any) -> Any:
+    dist = torch.distributed
+    return world if "gloo" in dist.get_backend_config(world) else dist.new_group(backend="gloo")
 
-    def __init__(self, model: nn.Module) -> None:
-        self.ddp = next((module for module in model.modules() if isinstance(module, DistributedDataParallel)), None)
 
-    @property
-    def leads(self) -> bool:
-        """Whether this process is the one that prints and writes."""
-        return self.ddp is None or distributed.get_rank(self.ddp.process_group) == 0
+def _reduced(values: Sequence[float], operation: str) -> list[float]:
+    if not (dist := processes.group()):
+        return list(values)
+    tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
+    dist.all_reduce(tensor, getattr(dist.ReduceOp, operation), _between_cpus(dist.group.WORLD))
+    return tensor.tolist()
 
-    def mean(self, total: float, weight: float = 1.0) -> float:
-        """Return Σ total / Σ weight, the same to the bit in every process. One NaN makes all NaN."""
-        if self.ddp is None:
-            return total / weight
-        dtype = torch.float64 if self.ddp.device.type == "cpu" else torch.float32
-        sums = torch.tensor([total, weight], dtype=dtype, device=self.ddp.device)
-        distributed.all_reduce(sums, group=self.ddp.process_group)
-        return float(sums[0] / sums[1])
 
-    def any(self, here: bool) -> bool:
-        """Return whether something holds in any process."""
-        return self.mean(here) > 0
+def summed(*values: float) -> list[float]:
+    """Return the sum of each value over the processes, the same to the bit in all."""
+    return _reduced(values, "SUM")
 
-    def lead_or_follow[T](self, train: Train, search: Callable[[Train], T]) -> T:
-        """Run `search` in the first process, and its trials in all.
 
-        The others only follow, so their clocks, journals and Ctrl-C cannot lead to different trials. A process
-        whose trial raises cannot tell the rest, which may be waiting in another collective: the launcher ends them.
-        """
-        if self.ddp is None:
-            return search(train)
-        if not self.leads:
-            while isinstance(message := self._share(None), Trial):
-                _run_together(train, message)
-            if isinstance(message, BaseException):
-                raise message
-            result: T = message
-            return result
+def largest(value: float) -> float:
+    """Return the largest of the processes' values."""
+    return _reduced([value], "MAX")[0]
 
-        in_step = True
 
-        def together(trial: Trial) -> Any:
-            nonlocal in_step
-            self._share(trial)
-            in_step = False
-            score = _run_together(train, trial)
-            in_step = True
-            return score
+def anywhere(here: bool) -> bool:
+    """Return whether something holds in any process."""
+    return largest(here) > 0
 
-        try:
-            result = search(together)
-        except Exception as error:
-            if in_step:
-                self._share(RuntimeError(f"The search failed in the first process: {error}"))
-            raise
-        if not in_step:
-            raise KeyboardInterrupt
-        self._share(result)
-        return result
 
-    def _share(self, message: Any) -> Any:
-        assert self.ddp is not None
-        box, group = [message], self.ddp.process_group
-        distributed.broadcast_object_list(box, distributed.get_global_rank(group, 0), group, self.ddp.device)
-        return box[0]
+def mean(total: float, weight: float = 1.0) -> float:
+    """Return Σ total / Σ weight. One NaN makes all NaN."""
+    total, weight = summed(total, weight)
+    return total / weight
+
+
+class Readback:
+    """Turns each update's loss into a number, the mean of all processes.
+
+    Reading a tensor waits for its device to finish, so those on an accelerator are read a block at a time.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: list[Tensor] = []
+        self._is_shared = processes.group() is not None
+
+    def add(self, loss: SupportsFloat) -> list[float]:
+        """Take a loss, and return those that are now read."""
+        if not isinstance(loss, Tensor):
+            return self.flush() + self._shared([float(loss)])
+        if loss.is_cpu and not self._waiting:
+            return self._shared([loss.item()]) if self._is_shared else [loss.item()]
+        self._waiting.append(loss.detach().reshape(()))
+        return self.flush() if len(self._waiting) >= _BLOCK else []
+
+    def flush(self) -> list[float]:
+        """Return all that are not yet read."""
+        waiting, self._waiting = self._waiting, []
+        return self._shared(torch.stack(waiting).tolist()) if waiting else []
+
+    def _shared(self, losses: list[float]) -> list[float]:
+        return [total / processes.count() for total in summed(*losses)] if self._is_shared else losses

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from stepsize.torch.scheduling.hooks import Attachment
+from stepsize.torch.training import sharding
 from stepsize.torch.training.references import Namespace, held_by, is_library, is_users, namespaces_of
 from stepsize.torch.training.writes import Writes
 
@@ -68,7 +69,10 @@ class SavedState:
     """
 
     def __init__(self, *objects: object, sources: Iterable[object] = ()) -> None:
-        self._undo: list[Callable[[], object]] = []
+        models = [item for item in objects if isinstance(item, nn.Module)]
+        self._undo: list[Callable[[], object]] = [partial(sharding.reshard, model) for model in models]
+        for model in models:
+            sharding.reshard(model)
         self._seen: dict[int, object] = {}
         self._tensors: list[Tensor] = []
         self._waiting = deque((item, _REACH, True) for item in objects)
@@ -120,7 +124,7 @@ class SavedState:
                 torch.get_device_module(device.type).set_rng_state(state, device)
 
     def _is_new(self, item: object) -> bool:
-        if type(item) in _ATOMS or id(item) in self._seen:
+        if type(item) in _ATOMS or id(item) in self._seen or sharding.is_wrappers_own(item):
             return False
         self._seen[id(item)] = item
         return True

@@ -82,7 +82,7 @@ class Writes(TorchDispatchMode):
         self._copies: Any = WeakIdKeyDictionary()
         self._strangers: Any = WeakIdKeyDictionary()
         self._born: set[int] = set()
-        self._settled, self._expects_strangers = False, True
+        self._settled, self._expects_strangers, self._backward_writes = False, True, False
         for memory in _memory_of(list(changing)):
             self._copy(memory)
         self._uncopied: dict[int, tuple[Memory, Tensor, int]] = {}
@@ -101,8 +101,10 @@ class Writes(TorchDispatchMode):
         """Let compiled code stay compiled."""
         return True
 
-    def is_needed(self, *, for_strangers: bool = True) -> bool:
+    def is_needed(self, *, for_strangers: bool = True, is_backward: bool = False) -> bool:
         """Whether an operation that is not watched could write to something that has no copy."""
+        if is_backward and self._settled and not self._backward_writes:
+            return False
         return bool(self._uncopied) or (for_strangers and self._expects_strangers)
 
     @contextmanager
@@ -124,6 +126,7 @@ class Writes(TorchDispatchMode):
             for memory in _memory_of(args[position] if position < len(args) else kwargs.get(name)):
                 if self._uncopied.pop(id(memory), None):
                     self._copy(memory)
+                    self._backward_writes |= ModuleTracker().is_bw
                 elif self._expects_strangers and self._is_stranger(memory):
                     self._copy(memory)
                     self._strangers[memory] = True
