@@ -45,7 +45,8 @@ class _Scheduler(SoleScheduler):
     def step(self) -> None:  # type: ignore[override]
         if (global_step := self._trainer.global_step) != self.global_step:
             self.global_step = global_step
-            super().step()
+            if not getattr(self.optimizer, "overflow", False):  # DeepSpeed has skipped the update.
+                super().step()
 
 
 class Callback(_Callback):

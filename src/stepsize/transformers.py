@@ -142,18 +142,18 @@ class _Driver(TrainerCallback):
 
     def _create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         trainer: Any = self._trainer
-        if trainer.lr_scheduler is None:
-            apply_values(self.source, [optimizer or trainer.optimizer])
+        present = trainer.lr_scheduler
+        # Where DeepSpeed builds the optimizer, it calls here for a scheduler, and then wraps that and steps it.
+        is_awaited = optimizer is not None and getattr(present, "lr_scheduler_callable", None)
+        if present is None or is_awaited:
+            apply_values(self.source, [optimizer := optimizer or trainer.optimizer])
             # The scaler is needed because Trainer misses the updates that a fused optimizer, its default, skips.
-            trainer.lr_scheduler = self._scheduler = _Scheduler(
-                optimizer or trainer.optimizer,
-                self._fitted_to(num_training_steps),
-                trainer.accelerator.scaler,
-                **self._options,
-            )
+            schedule, scaler = self._fitted_to(num_training_steps), trainer.accelerator.scaler
+            options: dict[str, Any] = ({"check_pace": False} if is_awaited else {}) | self._options
+            trainer.lr_scheduler = self._scheduler = _Scheduler(optimizer, schedule, scaler, **options)
             trainer._created_lr_scheduler = True  # The next train() then asks for a new one.
-        elif not isinstance(trainer.lr_scheduler, _Scheduler):
-            raise second_scheduler(type(trainer.lr_scheduler).__name__, "take it out of the Trainer and its configs")
+        elif not isinstance(inner := getattr(present, "scheduler", present), _Scheduler):
+            raise second_scheduler(type(inner).__name__, "take it out of the Trainer and its configs")
         return trainer.lr_scheduler
 
     def _fitted_to(self, steps: int) -> Schedule:

@@ -1,12 +1,12 @@
 """Two real processes, over gloo on the loopback interface. One launch serves all these tests."""
 
 import json
-import socket
 from pathlib import Path
 
 import pytest
 
-from tests.adapters.support import close_to, cosine, cycle_momenta, cycle_rates, linear, run_python
+from tests.adapters.support import close_to, cosine, cycle_momenta, cycle_rates, linear
+from tests.launcher import run_processes
 
 each_framework = pytest.mark.parametrize("framework", ["lightning", "accelerate", "transformers"])
 
@@ -14,10 +14,7 @@ each_framework = pytest.mark.parametrize("framework", ["lightning", "accelerate"
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    run_python(*launch, Path(__file__).with_name("two_processes.py"), folder)
+    run_processes(Path(__file__).with_name("two_processes.py"), folder, cwd=folder)
     first, second = (json.loads((folder / f"rank-{rank}.json").read_text()) for rank in (0, 1))
     assert first == second
     return first
@@ -64,5 +61,5 @@ def test_processes_with_different_trials_are_refused(seen, framework):
     assert seen[f"{framework} unequal"]["rates"] == []
 
 
-def test_a_search_under_torchrun_gives_every_process_the_same_peak(seen):
+def test_a_search_in_several_processes_gives_every_process_the_same_peak(seen):
     assert 1e-3 < seen["search"] < 0.3  # Adam's usual range on a small network.

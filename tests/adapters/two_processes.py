@@ -1,4 +1,4 @@
-"""Run by torchrun. Each process writes down what its optimizers did, for test_distributed.py to judge."""
+"""Run in two processes. Each process writes down what its optimizers did, for test_distributed.py to judge."""
 
 import json
 import os

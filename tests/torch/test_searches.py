@@ -1,10 +1,6 @@
 import itertools
-import json
 import math
 import random
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -236,23 +232,6 @@ def test_a_horizon_sweep_equals_separate_runs_at_under_half_the_cost(source):
     assert result.updates == 120 + 105
     assert result.cost < 0.5
     assert result.plot().lines[0].get_xdata().tolist() == list(lengths)
-
-
-def test_two_ranks_agree_when_one_diverges(tmp_path):
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    script = Path(__file__).with_name("two_ranks.py")
-    done = subprocess.run(
-        [sys.executable, *launch, "--local-addr=127.0.0.1", script], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    first, second = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1))
-    assert first == second
-    assert first["untouched"]
-    assert all(trial["diverged"] for trial in first["tune"]["trials"] if trial["peak"] > 0.2)
-    assert 0 < first["tune"]["peak"] < 0.1
-    assert 0.1 <= first["range"]["divergence"] < 0.2
-    assert 0.1 <= first["raising"] < 0.2
-    assert done.stderr.count("Trial 0:") == 1
 
 
 def test_a_function_builds_each_size_from_the_trials_seed_and_leaves_no_trace():

@@ -205,15 +205,17 @@ class Search:
         ]
         self._state.finished = not requests
 
-    def _share_journal(self, path: str | os.PathLike[str] | None) -> None:
-        """In the job's other processes, start from what the first one's journal holds."""
-        text = processes.share(file.encode(self._state).decode() if processes.can_talk() else None)
-        if processes.rank() == 0 or path is None:
+    def _take_the_firsts_state(self, journal: str | os.PathLike[str] | None) -> None:
+        """In the job's other processes, go by the first one's settings and trials: their loaders may differ."""
+        text = processes.share(file.encode(self._state).decode() if processes.can_talk() else "")
+        if processes.rank() == 0:
             return
-        # One that cannot talk yet reads the file, to which the first adds nothing until it has run a trial with it.
-        if text or (Path(path).exists() and (text := Path(path).read_text(encoding="utf-8"))):
-            stored, _ = file.decode(text.encode(), Path(path))
-            self._state = replace(stored or self._state, settings=self.settings)
+        # One that cannot talk yet reads the file, to which the first adds nothing until they have run a trial together.
+        path = Path(journal or "")
+        stored, _ = file.decode(path.read_bytes() if path.is_file() and not text else text.encode(), path)
+        if stored:
+            self.settings = replace(stored.settings, sizes=self.settings.sizes) if text else self.settings
+            self._state = replace(stored, settings=self.settings)
 
     def trial(self, number: int) -> Trial:
         """Return a fresh copy of an awaited trial."""

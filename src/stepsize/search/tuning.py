@@ -136,7 +136,7 @@ def tune(
         stack.enter_context(search)
         if dry_run:
             return search.plan()
-        search._share_journal(journal)
+        search._take_the_firsts_state(journal)
         if hasattr(train, "close"):  # A command, which watches the working folder until its last worker has ended.
             stack.callback(train.close)
         if executor is None:

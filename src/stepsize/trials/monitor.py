@@ -2,7 +2,8 @@
 
 Losses are taken in blocks, each about a hundredth of the run. A run is in trouble when it is lost, when the medians of
 some blocks in a row lie well above the best so far, or when it has spiked and is no better than untrained since. A loss
-that is not meant to fall, as a policy's or a GAN's, is never judged by its level.
+that is not meant to fall, as a policy's or a GAN's, may go below zero, and is then never judged by its level.
+One that rises from the very start may be such a loss too, so it has to rise tenfold, or go flat.
 """
 
 import math
@@ -15,10 +16,14 @@ type Cause = Literal["not finite", "explosion", "lasting rise", "dead network"]
 _BLOCKS, _SHORTEST, _LONGEST, _UNKNOWN_LENGTH = 100, 8, 256, 32
 _SMOOTHING, _PATIENCE = 3, 3  # Blocks.
 # A rise counts once it exceeds all these: shares of the fall so far and of the best level, and deviations of a block.
-_OF_THE_FALL, _OF_THE_LEVEL, _DEVIATIONS = 0.08, 0.08, 3.0
+_OF_THE_FALL, _OF_THE_LEVEL, _DEVIATIONS = 0.08, 0.3, 3.0
 _CALM = 0.5  # Of that margin.
-_CLEAR_FALL = 0.15
+_CLEAR_FALL, _AS_UNTRAINED = 0.15, 0.1  # Shares of the first level.
+_EARLY, _WILD = 20, 10.0  # Blocks; times the first level.
+_FLAT = 0.1  # Of the usual deviation.
+_HEALING = 0.7  # What remains of a rise that is going away.
 _SPIKE = 3.0  # Times the level.
+_ANY_RATE = 999
 
 
 class Trouble(NamedTuple):
@@ -36,7 +41,7 @@ class Monitor:
     Attributes:
         block: The updates in a block.
         warmup: Those of the warm-up.
-        may_rise: Whether the loss may rise by right, so that only a lost run is trouble.
+        may_rise: Whether the loss may rise by right, so that only a lost run is trouble; None if that is not known.
         start: The level of the first losses.
         losses: Those of the block under way, and `earlier` the last few before it.
         levels: The medians of the latest blocks.
@@ -45,12 +50,13 @@ class Monitor:
         calm_until: The end of the latest block that was near the best level.
         above: For how many blocks the level has been too high.
         has_spiked: Whether a loss has been far above the untrained one since the last calm block.
-        is_restored: Whether the block under way is the first since the run went back.
+        rose_at_once: Whether the loss rose before it had clearly fallen.
+        troubled: In the first block after the run has gone back, the level that it had risen to.
     """
 
     block: int
     warmup: int = 0
-    may_rise: bool = False
+    may_rise: bool | None = None
     start: float | None = None
     losses: list[float] = field(default_factory=list)
     earlier: list[float] = field(default_factory=list)
@@ -60,10 +66,11 @@ class Monitor:
     calm_until: int = 0
     above: int = 0
     has_spiked: bool = False
-    is_restored: bool = False
+    rose_at_once: bool = False
+    troubled: float | None = None
 
     @classmethod
-    def for_a_run(cls, total: int | None, warmup: int, *, may_rise: bool = False) -> Monitor:
+    def for_a_run(cls, total: int | None, warmup: int, *, may_rise: bool | None = None) -> Monitor:
         """Return a monitor whose patience suits a run's length."""
         return cls(min(max(total // _BLOCKS, _SHORTEST), _LONGEST) if total else _UNKNOWN_LENGTH, warmup, may_rise)
 
@@ -89,60 +96,72 @@ class Monitor:
         self.earlier, self.losses = recent, []
         if self.start is None:
             self.start = sorted(finite[:3])[len(finite[:3]) // 2]
-        self.may_rise |= min(finite) < 0
+        if min(finite) < 0:
+            self.may_rise = True
         if self.may_rise:
             self.calm_until = update
             return None
-        return self._judge_level(sorted(finite), update, rate)
+        return self._judge_level(finite, update, rate)
 
     def go_on(self, update: int) -> None:
         """Forget the trouble, as the run has gone back to sound weights."""
+        self.troubled = self.levels[-1] if self.above else None
+        if self.rose_at_once:  # It turned out to be trouble.
+            self.may_rise, self.rose_at_once = False, False
         self.losses, self.earlier, self.levels = [], [], []
-        self.calm_until, self.above, self.has_spiked, self.is_restored = update, 0, False, True
+        self.calm_until, self.above, self.has_spiked = update, 0, False
 
     def _loss_of_the_run(self, recent: list[float], update: int) -> Trouble:
-        usual = _SPIKE * abs(min(self.best.values(), default=recent[0]))
         finite = [abs(loss) for loss in recent if math.isfinite(loss)]
-        is_sudden = len(finite) < len(recent) and not (
-            self.above or (finite and max(finite) > usual + self._ten_deviations)
-        )
-        sound = update - len(recent) + next((i for i, loss in enumerate(recent) if not math.isfinite(loss)), 0) - 1
-        return Trouble(
-            "not finite" if len(finite) < len(recent) else "explosion",
-            sound if is_sudden else min(sound, self.calm_until),
-            is_sudden,
-        )
+        if len(finite) == len(recent):
+            return Trouble("explosion", min(update - len(recent), self.calm_until))
+        sound = update - len(recent) + [*map(math.isfinite, recent)].index(False) - 1
+        usual = abs(self.levels[-1] if self.levels else min(finite, default=0))
+        if self.above or max(finite, default=0) > self._spike_above(usual):
+            return Trouble("not finite", min(sound, self.calm_until))
+        return Trouble("not finite", sound, is_sudden=True)
 
-    @property
-    def _ten_deviations(self) -> float:
-        return 10 * self.scatter * math.sqrt(self.block)
+    def _spike_above(self, level: float) -> float:
+        return _SPIKE * (level + _DEVIATIONS * self.scatter * math.sqrt(self.block))
 
-    def _judge_level(self, ordered: list[float], update: int, rate: float) -> Trouble | None:
-        count, start = len(ordered), self.start or 0.0
-        level, quartiles = ordered[count // 2], ordered[3 * count // 4] - ordered[count // 4]
-        octave = math.floor(math.log2(rate)) if rate > 0 else -999
-        # Whatever was reached in the warm-up should hold at the peak.
-        octave = 999 if update <= self.warmup else octave
+    def _judge_level(self, losses: list[float], update: int, rate: float) -> Trouble | None:
+        ordered, first = sorted(losses), losses[0]
+        start, level = self.start or 0.0, ordered[len(ordered) // 2]
+        # What was reached in the warm-up should hold at any rate.
+        octave = _ANY_RATE if update <= self.warmup else math.floor(math.log2(max(rate, 1e-30)))
         best = min((own for at, own in self.best.items() if at >= octave - 1), default=level)
         margin = max(_OF_THE_FALL * (start - best), _OF_THE_LEVEL * best, _DEVIATIONS * self.scatter)
-        if self.is_restored and level - best > 2 * margin:  # Sound weights do no better, so the data has changed.
-            self.best, best = {}, level
-        self.is_restored = False
-        self.has_spiked |= ordered[-1] > _SPIKE * start + self._ten_deviations
-        is_dead = self.has_spiked and level > (1 - _CLEAR_FALL / 3) * start and best > (1 - _CLEAR_FALL) * start
-        self.above = self.above + 1 if level - best > margin or is_dead else 0
-        if level - best <= _CALM * margin and not is_dead:
-            self.calm_until, self.has_spiked = update, False
-            own = max(quartiles / math.sqrt(count), abs(level - self.levels[-1]) / 2 if self.levels else 0)
-            self.scatter += (own - self.scatter) * (0.2 if self.scatter else 1)
+        if self.troubled is not None and min(level, first) > max((best + self.troubled) / 2, best + margin):
+            self.best, best = {}, level  # Sound weights do no better, so the data has changed.
+        has_fallen = start - best > max(_CLEAR_FALL * start, _DEVIATIONS * self.scatter)
+        is_untrained = abs(level - start) < _AS_UNTRAINED * start
+        self.has_spiked |= ordered[-1] > self._spike_above(start)
+        is_too_high = level - best > margin or (
+            self.has_spiked and is_untrained and not has_fallen and update <= _EARLY * self.block
+        )
+        self.troubled, self.above = None, self.above + 1 if is_too_high else 0
+        if not is_too_high and level - best <= _CALM * margin:
+            self._take_as_calm(ordered, update)
         self.levels = [*self.levels[1 - _SMOOTHING :], level]
         if len(self.levels) == _SMOOTHING or not self.best:
             self.best[octave] = min(self.best.get(octave, math.inf), sum(self.levels) / len(self.levels))
-        if self.above < _PATIENCE or level < min(
-            self.levels[0], best + (self.levels[0] - best) * 0.7
-        ):  # It is healing.
+
+        if self.above < _PATIENCE or level - best < _HEALING * (self.levels[0] - best):
             return None
-        return Trouble(
-            "dead network" if level > (1 - _CLEAR_FALL / 3) * start > best or is_dead else "lasting rise",
-            self.calm_until,
+        if _deviation(ordered) < _FLAT * self.scatter or (is_untrained and (has_fallen or self.has_spiked)):
+            return Trouble("dead network", self.calm_until)
+        self.rose_at_once |= self.may_rise is None and not has_fallen and self.calm_until <= _EARLY * self.block
+        return None if self.rose_at_once and level < _WILD * start else Trouble("lasting rise", self.calm_until)
+
+    def _take_as_calm(self, ordered: list[float], update: int) -> None:
+        deviation = max(
+            _deviation(ordered), abs(ordered[len(ordered) // 2] - self.levels[-1]) / 2 if self.levels else 0
         )
+        self.scatter += (deviation - self.scatter) * (0.2 if self.scatter else 1)
+        self.calm_until, self.has_spiked = update, False
+
+
+def _deviation(ordered: list[float]) -> float:
+    """That of the median of some losses, from their quartiles."""
+    count = len(ordered)
+    return (ordered[3 * count // 4] - ordered[count // 4]) / math.sqrt(count)

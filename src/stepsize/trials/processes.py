@@ -104,7 +104,7 @@ class _Line:
         return True
 
     def _is_given_up(self) -> bool:
-        return bool(self.store.check([self.key("given up")]))
+        return bool(self.store.check(["given up"]))
 
     def exchange(self, value: Any, error: BaseException | None, seconds: float) -> list[Any]:
         store, keys = self.open(), [self.key(each) for each in range(count())]
@@ -115,9 +115,9 @@ class _Line:
         if not self.wait(keys, _GRACE if failure else seconds):
             absent = f"Process {[store.check([key]) for key in keys].index(False)} did not make this call."
             store.compare_set(
-                self.key("given up"), "", failure or f"{absent} Make it in each, or inside `with ss.alone():`."
+                "given up", "", failure or f"{absent} Make it in each, or inside `with ss.alone():`."
             )
-            raise ProcessFailedError(store.get(self.key("given up")).decode()) from error
+            raise ProcessFailedError(store.get("given up").decode()) from error
         values, failures = zip(*map(json.loads, store.multi_get(keys)), strict=True)
         store.delete_key(self.key(rank(), back=1))
         self.exchanges += 1
@@ -190,10 +190,14 @@ def together() -> Iterator[None]:
 
 
 class Stopping:
-    """Lets processes that each report a loss of their own end a trial at one and the same update."""
+    """Lets processes that each report a loss of their own end a trial at one and the same update.
+
+    Attributes:
+        was_lost: Whether this process's run was, even if it then had to go on to its end.
+    """
 
     def __init__(self) -> None:
-        self._is_shared, self._stop = False, 0
+        self._is_shared, self._stop, self.was_lost = False, 0, False
 
     def is_due(self, update: int, is_lost: bool) -> bool:
         """Return whether to stop now, given whether this process's run is lost."""
@@ -201,7 +205,7 @@ class Stopping:
             self._is_shared = can_talk()
         if not self._is_shared:
             return is_lost
-        store, key = _line.open(), _line.key("stop")
+        store, key, self.was_lost = _line.open(), _line.key("stop"), self.was_lost or is_lost
         if update == 1:
             store.add(_line.key("reporting"), 1)
         if not self._stop:

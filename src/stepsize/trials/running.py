@@ -98,7 +98,7 @@ def run_in_step(train: Train, trial: Trial, metric: str | None) -> Outcome:
 
     That is the first one's, with the mean score. Lightning starts the others only once a trial is under way.
     """
-    trial._stopping = processes.Stopping()
+    trial._stopping = stopping = processes.Stopping()
     try:
         outcome = run_trial(train, trial, metric)
     except processes.ProcessFailedError:
@@ -108,6 +108,7 @@ def run_in_step(train: Train, trial: Trial, metric: str | None) -> Outcome:
         raise
     if not processes.can_talk():
         return outcome
+    outcome = replace(outcome, score=None) if stopping.was_lost else outcome
     first, *_ = outcomes = msgspec.convert(processes.gather(msgspec.to_builtins(outcome)), list[Outcome])
     scores = [each.score for each in outcomes if each.score is not None]
     return replace(first, score=statistics.mean(scores) if len(scores) == len(outcomes) else None)

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from stepsize.schedules import Schedule, arguments
 from stepsize.torch.guarding.copies import Copy
 from stepsize.torch.guarding.state import State, has_nan
-from stepsize.torch.scheduling.hooks import innermost
+from stepsize.torch.scheduling.hooks import innermost, is_deepspeeds
 from stepsize.torch.scheduling.scheduler import Scheduler
 from stepsize.torch.training.processes import Readback, anywhere, largest
 from stepsize.trials import processes
@@ -29,6 +29,7 @@ _SHARE_OF_TIME = 0.01  # For copying.
 _FEWEST_BLOCKS = 2  # Between copies.
 _MEMORY = 20  # Blocks after a rescue, within which more trouble is the same trouble.
 _CUT, _DEEPEST_CUT = 0.5, 1 / 32
+_BELOW_THE_TROUBLE = 1 / 3  # A rate does harm well before the loss shows it.
 _log = logging.getLogger("stepsize")
 
 
@@ -77,8 +78,8 @@ class Guard:
         scaler: The gradient scaler, unless the scheduler has it.
         folder: Keep the copies in files here, for a model that is too large for main memory.
         max_rescues: After this many, the next trouble raises `RunLostError`.
-        may_rise: Whether the loss may rise by right, so that only NaN and explosions are trouble. That is assumed of a
-            loss that is ever negative.
+        may_rise: Whether the loss may rise by right, so that only NaN and explosions are trouble. Left out, that is
+            assumed for two optimizers of one kind, as a GAN has, and suspected of a loss that rises from the start.
 
     Attributes:
         rescues: Each `Rescue` so far. They are logged as warnings too.
@@ -108,7 +109,7 @@ class Guard:
         *,
         folder: str | os.PathLike[str] | None = None,
         max_rescues: int = 12,
-        may_rise: bool = False,
+        may_rise: bool | None = None,
     ) -> None:
         scheduler = getattr(scheduler, "scheduler", scheduler)  # Accelerate's adapter holds one.
         if not (isinstance(model, nn.Module) and isinstance(scheduler, Scheduler)):
@@ -116,9 +117,15 @@ class Guard:
                 f"Guard takes the model, its optimizer and their ss.torch.Scheduler, not {scheduler!r:.80}."
             )
         optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+        if any(map(is_deepspeeds, optimizers)):
+            raise ValueError(
+                "DeepSpeed keeps weights of its own, which the guard cannot put back: use FSDP, or no guard."
+            )
         self.rescues: list[Rescue] = []
         self._scheduler, self._most = scheduler, arguments.count("max_rescues", max_rescues)
         self._schedule: Schedule = scheduler._rates[0][0]
+        if may_rise is None and len({type(innermost(each)) for each in optimizers}) < len(optimizers):
+            may_rise = True
         self._monitor = Monitor.for_a_run(self._schedule.total, self._schedule.warmup_steps, may_rise=may_rise)
         self._state, self._readback = State(model, optimizers, scaler or scheduler._scaler), Readback()
         self._copies = [Copy(None if folder is None else Path(folder)) for _ in range(2)]
@@ -238,7 +245,7 @@ class Guard:
         return float(self._schedule(update)) * self._scheduler._multiplier
 
     def _factor(self, trouble: Trouble, now: int, began: float) -> float:
-        """Trouble that comes back keeps every rate to come at half of that at which it began, or less."""
+        """Trouble that comes back keeps every rate to come well below that at which it began."""
         if not (last := self.rescues[-1] if self.rescues else None):
             return 1.0
         block = self._monitor.block
@@ -252,7 +259,7 @@ class Guard:
             * self._scheduler._multiplier
         )
         began = min(began, last.rate) if last.factor == 1 else began
-        return float(f"{min(max(_CUT * began / highest, _DEEPEST_CUT), _CUT) if highest else _CUT:.2g}")
+        return float(f"{min(max(_BELOW_THE_TROUBLE * began / highest, _DEEPEST_CUT), _CUT) if highest else _CUT:.2g}")
 
     def _why_lost(self, rescue: Rescue) -> str:
         is_the_data = all(each.factor == 1 for each in self.rescues) or self._scheduler._multiplier < _DEEPEST_CUT**2

@@ -12,10 +12,20 @@ from stepsize.torch.scheduling.pace import Pace
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:
-    """Look through Accelerate's and Lightning's wrappers, which do not run hooks themselves."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-        optimizer = inner
-    return optimizer
+    """Look through the wrappers of Accelerate, Lightning and DeepSpeed, which do not run hooks themselves."""
+    return _layers(optimizer)[-1]
+
+
+def is_deepspeeds(optimizer: Optimizer) -> bool:
+    """Whether DeepSpeed wraps an optimizer, and so steps it once for each group or part of one."""
+    return any(type(layer).__module__.startswith("deepspeed.runtime") for layer in _layers(optimizer))
+
+
+def _layers(optimizer: Optimizer) -> list[Optimizer]:
+    layers = [optimizer]
+    while hasattr(inner := getattr(layers[-1], "optimizer", None), "param_groups"):
+        layers.append(inner)  # type: ignore[arg-type]
+    return layers
 
 
 class Attachment:

@@ -14,7 +14,7 @@ from stepsize.schedules import Schedule
 from stepsize.schedules.families.retime import warn_of_jump
 from stepsize.torch.scheduling import ratios
 from stepsize.torch.scheduling.groups import Group, has_momentum, record_bases, write, write_momentum
-from stepsize.torch.scheduling.hooks import Attachment, update_was_applied
+from stepsize.torch.scheduling.hooks import Attachment, innermost, is_deepspeeds, update_was_applied
 from stepsize.torch.scheduling.pace import Pace
 from stepsize.torch.scheduling.plateau import Plateau, PlateauState
 from stepsize.torch.scheduling.ratios import GroupSchedules, read_schedules, share_out
@@ -71,7 +71,7 @@ class Scheduler(LRScheduler):
     ) -> None:
         # LRScheduler.__init__ would wrap optimizer.step and compute each rate from the last.
         self.optimizers: list[Any] = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
-        if not self.optimizers or not all(isinstance(item, Optimizer) for item in self.optimizers):
+        if not self.optimizers or not all(isinstance(innermost(item), Optimizer) for item in self.optimizers):
             raise TypeError(f"Scheduler takes an optimizer, or a list of them, and then a schedule: got {optimizer!r}.")
         if operator.index(start) < 0:
             raise ValueError(f"start={start} counts finished updates, so it must be 0 or more.")
@@ -87,7 +87,8 @@ class Scheduler(LRScheduler):
         self._objection: str | None = None
         self._orphaned_rate: float | None = None
         self._resumed = False
-        self._checks_pace = check_pace and not running_trial()  # A search has a stricter check of its own.
+        # A search has a stricter check of its own.
+        self._checks_pace = check_pace and not (running_trial() or any(map(is_deepspeeds, self.optimizers)))
         self._bind()
         self._attach()
         watch_clock(self._calls)
@@ -185,11 +186,13 @@ class Scheduler(LRScheduler):
     def _bind(self) -> None:
         """Work out what each group follows. Groups are looked up anew at each step: loading replaces them."""
         for optimizer in self.optimizers:
-            record_bases(optimizer, "lr")
+            record_bases(innermost(optimizer), "lr")
             if self._weight_decay is not None:
-                record_bases(optimizer, "weight_decay")
+                record_bases(innermost(optimizer), "weight_decay")
         groups = self._groups()
-        bases = [ratios.scale_of(group, optimizer) for optimizer in self.optimizers for group in optimizer.param_groups]
+        bases = [
+            ratios.scale_of(group, each) for each in map(innermost, self.optimizers) for group in each.param_groups
+        ]
         self._rates, decays = share_out(self.schedule, groups, bases), []
         if self._weight_decay is not None:
             decays = share_out(self._weight_decay, groups, [(group["initial_weight_decay"], 1) for group in groups])

@@ -182,7 +182,8 @@ class SavedState:
         if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
             raise ValueError("The model has lazy layers that are not built yet: run one batch through it first.")
         self._devices.add(tensor.device)
-        if not tensor.is_leaf:  # An activation that a module kept; the next forward pass replaces it.
+        # An activation that a module kept, or FSDP's view of its weights: the next forward pass replaces it.
+        if (tensor._base is not None and tensor._base.requires_grad) or not tensor.is_leaf:
             return ()
         self._tensors.append(tensor)
         if not (tensor.is_inference() or tensor.is_meta):

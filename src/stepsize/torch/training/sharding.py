@@ -1,4 +1,4 @@
-"""What differs for a model that DDP, FSDP or DeepSpeed spreads over processes. None is imported until it is in use."""
+"""What differs for a model that DDP or FSDP spreads over processes. FSDP is not imported until it is in use."""
 
 import math
 import sys
@@ -38,9 +38,7 @@ def is_wrappers_own(item: object) -> bool:
 
 def local(tensor: Tensor) -> Tensor:
     """Return this process's part of a tensor."""
-    if type(tensor) is Tensor:
-        return tensor
-    part: Tensor = tensor._local_tensor if hasattr(tensor, "device_mesh") else getattr(tensor, "ds_tensor", tensor)  # type: ignore[attr-defined]
+    part: Tensor = getattr(tensor, "_local_tensor", tensor)
     return part
 
 
