@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 
-.PHONY: demo test docs peers
+.PHONY: demo test test-gpu docs peers
 
 demo: .venv/demo-ready  ## Tune a small network, then train it with the result and with a usual default.
 	$(BIN)/python examples/demo.py
@@ -13,6 +13,12 @@ test: .venv/test-ready  ## Lint, types and tests, with every extra installed.
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-gpu: .venv/test-ready  ## The CUDA cases and benchmarks, on a machine with a GPU.
+	$(BIN)/python -c "import torch; torch.cuda.init()"
+	$(BIN)/pytest -q tests/gpu
+	$(BIN)/python -m benchmarks.loop --large
+	$(BIN)/python -m benchmarks.gpt
 
 docs: .venv/test-ready  ## Build the manual in site/.
 	$(BIN)/mkdocs build --strict

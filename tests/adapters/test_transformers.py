@@ -9,6 +9,7 @@ from torch.utils.data import IterableDataset
 from transformers import EarlyStoppingCallback, Seq2SeqTrainingArguments, Trainer, TrainingArguments
 
 import stepsize as ss
+from stepsize.search.executors.local import environments
 from stepsize.trials.trial import TrialNotObeyedError, TrialStopped
 from tests.adapters.support import close_to, cosine, cycle_momenta, cycle_rates, experiment, files_in, linear
 
@@ -281,3 +282,10 @@ def test_arguments_that_a_subclass_copies_into_a_config_lead_to_the_trial_too(tm
         assert unrelated.output_dir == "earlier stage"
     assert (files_in("."), args.output_dir) == ({}, "mine")
     assert (trial.dir / "model.safetensors").exists()
+
+
+def test_a_worker_with_a_quarter_of_the_gpus_keeps_the_real_batch(monkeypatch, tmp_path):
+    for name, value in environments(4, 4, list("0123"))[0].items():
+        monkeypatch.setenv(name, value)
+    attached(trial := experiment("linear(0.1).over(2)", tmp_path)).train()
+    assert trial.losses == [1.5, 5.5]  # The means of samples 0 to 3, and 4 to 7.

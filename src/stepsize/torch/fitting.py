@@ -15,7 +15,7 @@ from torch import nn
 
 from stepsize.search.judging import evidence
 from stepsize.search.progress import RunProgress
-from stepsize.search.result import FINAL_DRAWS
+from stepsize.search.result import FINAL_DRAWS, TuneResult
 from stepsize.search.tuning import TuneOptions
 from stepsize.torch.also import TorchResult, rebatched
 from stepsize.torch.guarding.checkpoints import Checkpoints
@@ -109,7 +109,7 @@ def fit(  # noqa: D417
         raise ValueError(f"Nothing was trained, since the search is inconclusive: {search.reason}")
     search.apply(optimizer)
     with processes.together(), torch.enable_grad():
-        run = _Run(loop, search, folder)
+        run = FullRun(loop, search, folder, may_rise=_may_rise(search))
         if done:
             run.resume(done)
         with RunProgress(run.total, options.get("progress")) as bar:
@@ -131,10 +131,18 @@ def _prepare(folder: Path, loop: Loop, options: TuneOptions) -> int:
     return done or 0
 
 
-class _Run:
-    """The full run."""
+def _may_rise(search: TuneResult) -> bool:
+    """Whether the trials' training loss rose as their score improved."""
+    own = evidence.by_recipe(search.settings, search.trials)[search.recipe]
+    return evidence.posterior(search.settings, own, search.maximize, FINAL_DRAWS).job.contrary
 
-    def __init__(self, loop: Loop, search: TorchResult, folder: str | os.PathLike[str] | None) -> None:
+
+class FullRun:
+    """Trains under a guard, and saves checkpoints if it has a folder."""
+
+    def __init__(
+        self, loop: Loop, search: TuneResult, folder: str | os.PathLike[str] | None, *, may_rise: bool | None
+    ) -> None:
         schedule = search.trial().schedule
         self.total, self.losses = schedule.total or 0, list[float]()
         self.session, self._readback = Session(loop), Readback()
@@ -143,14 +151,13 @@ class _Run:
             rebatched(loop.train_batches, search.values.get("batch_size")), device_of(loop.model)
         )
         self._scheduler = Scheduler(loop.optimizer, schedule, check_pace=False)
-        own = evidence.by_recipe(search.settings, search.trials)[search.recipe]
-        may_rise = evidence.posterior(search.settings, own, search.maximize, FINAL_DRAWS).job.contrary
         self.guard = Guard(loop.model, loop.optimizer, self._scheduler, self.session.scaler, may_rise=may_rise)
         state = State(loop.model, loop.optimizers, self.session.scaler)
         self._checkpoints = None if folder is None else Checkpoints(Path(folder), state)
         self._next_save = time.monotonic() + _LEAST_SECONDS
 
     def train(self, bar: RunProgress) -> None:
+        """Take the updates that remain."""
         while (done := len(self.losses)) < self.total:
             self._train(min(_STRETCH, self.total - done))
             bar.count(len(self.losses), self.losses[-_STRETCH:])
@@ -159,6 +166,7 @@ class _Run:
                 self._save()
 
     def resume(self, update: int) -> None:
+        """Go on from a checkpoint."""
         assert self._checkpoints
         tensors, plain = self._checkpoints.load(update)
         self._scheduler.load_state_dict(plain["scheduler"])

@@ -23,7 +23,7 @@ _EARLY, _WILD = 20, 10.0  # Blocks; times the first level.
 _FLAT = 0.1  # Of the usual deviation.
 _HEALING = 0.7  # What remains of a rise that is going away.
 _SPIKE = 3.0  # Times the level.
-_ANY_RATE = 999
+_BANDS, _ANY_RATE = 4, 999  # In an octave of the rate; the band of the warm-up.
 
 
 class Trouble(NamedTuple):
@@ -45,7 +45,7 @@ class Monitor:
         start: The level of the first losses.
         losses: Those of the block under way, and `earlier` the last few before it.
         levels: The medians of the latest blocks.
-        best: The best level at each octave of the rate, so that a restart is judged by runs at its own rate.
+        best: The best level in each band of the rate, and `band` the latest. A restart is judged at its own rate.
         scatter: The usual deviation of a block's median.
         calm_until: The end of the latest block that was near the best level.
         above: For how many blocks the level has been too high.
@@ -62,6 +62,7 @@ class Monitor:
     earlier: list[float] = field(default_factory=list)
     levels: list[float] = field(default_factory=list)
     best: dict[int, float] = field(default_factory=dict)
+    band: int = _ANY_RATE
     scatter: float = 0.0
     calm_until: int = 0
     above: int = 0
@@ -95,7 +96,7 @@ class Monitor:
         finite = [loss for loss in self.losses if math.isfinite(loss)] or [math.inf]
         self.earlier, self.losses = recent, []
         if self.start is None:
-            self.start = sorted(finite[:3])[len(finite[:3]) // 2]
+            self.start = _first_level(finite)
         if min(finite) < 0:
             self.may_rise = True
         if self.may_rise:
@@ -125,11 +126,14 @@ class Monitor:
         return _SPIKE * (level + _DEVIATIONS * self.scatter * math.sqrt(self.block))
 
     def _judge_level(self, losses: list[float], update: int, rate: float) -> Trouble | None:
-        ordered, first = sorted(losses), losses[0]
+        ordered, first = sorted(losses), _first_level(losses)
         start, level = self.start or 0.0, ordered[len(ordered) // 2]
         # What was reached in the warm-up should hold at any rate.
-        octave = _ANY_RATE if update <= self.warmup else math.floor(math.log2(max(rate, 1e-30)))
-        best = min((own for at, own in self.best.items() if at >= octave - 1), default=level)
+        band = _ANY_RATE if update <= self.warmup else math.floor(_BANDS * math.log2(max(rate, 1e-30)))
+        if band > self.band + 1:  # A restart.
+            self.levels = []
+        self.band = band
+        best = min((own for at, own in self.best.items() if at >= band - 1), default=level)
         margin = max(_OF_THE_FALL * (start - best), _OF_THE_LEVEL * best, _DEVIATIONS * self.scatter)
         if self.troubled is not None and min(level, first) > max((best + self.troubled) / 2, best + margin):
             self.best, best = {}, level  # Sound weights do no better, so the data has changed.
@@ -144,9 +148,9 @@ class Monitor:
             self._take_as_calm(ordered, update)
         self.levels = [*self.levels[1 - _SMOOTHING :], level]
         if len(self.levels) == _SMOOTHING or not self.best:
-            self.best[octave] = min(self.best.get(octave, math.inf), sum(self.levels) / len(self.levels))
+            self.best[band] = min(self.best.get(band, math.inf), sum(self.levels) / len(self.levels))
 
-        if self.above < _PATIENCE or level - best < _HEALING * (self.levels[0] - best):
+        if min(self.above, len(self.levels)) < _PATIENCE or level - best < _HEALING * (self.levels[0] - best):
             return None
         if _deviation(ordered) < _FLAT * self.scatter or (is_untrained and (has_fallen or self.has_spiked)):
             return Trouble("dead network", self.calm_until)
@@ -159,6 +163,11 @@ class Monitor:
         )
         self.scatter += (deviation - self.scatter) * (0.2 if self.scatter else 1)
         self.calm_until, self.has_spiked = update, False
+
+
+def _first_level(losses: list[float]) -> float:
+    """The level before the weights have moved far."""
+    return sorted(losses[:3])[len(losses[:3]) // 2]
 
 
 def _deviation(ordered: list[float]) -> float:

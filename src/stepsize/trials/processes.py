@@ -114,9 +114,7 @@ class _Line:
             store.set(self.key("failure"), failure)
         if not self.wait(keys, _GRACE if failure else seconds):
             absent = f"Process {[store.check([key]) for key in keys].index(False)} did not make this call."
-            store.compare_set(
-                "given up", "", failure or f"{absent} Make it in each, or inside `with ss.alone():`."
-            )
+            store.compare_set("given up", "", failure or f"{absent} Make it in each, or inside `with ss.alone():`.")
             raise ProcessFailedError(store.get("given up").decode()) from error
         values, failures = zip(*map(json.loads, store.multi_get(keys)), strict=True)
         store.delete_key(self.key(rank(), back=1))

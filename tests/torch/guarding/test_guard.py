@@ -77,12 +77,12 @@ def test_buffers_that_a_skipped_update_has_spoilt_come_back():
 
 
 def test_a_rate_far_too_high_is_lowered_and_the_cut_survives_a_resume():
-    assert not Job(10, guarded=False).train().score < 1
-    job = Job(10).train(200)
+    assert not Job(4, guarded=False).train().score < 1
+    job = Job(4).train(200)
     factors = [rescue.factor for rescue in job.guard.rescues]
     assert factors[0] == 1 > factors[1]
 
-    resumed = Job(10)
+    resumed = Job(4)
     for name in ("model", "optimizer", "scheduler"):
         getattr(resumed, name).load_state_dict(copy.deepcopy(getattr(job, name).state_dict()))
     resumed.guard.load_state_dict(json.loads(json.dumps(job.guard.state_dict())))

@@ -165,7 +165,7 @@ class Guard:
         if state_dict["format"] != FORMAT:
             raise ValueError(f"This guard's state has format {state_dict['format']}: upgrade stepsize to read it.")
         self._monitor = Monitor(**state_dict["monitor"])
-        self._monitor.best = {int(octave): level for octave, level in self._monitor.best.items()}
+        self._monitor.best = {int(band): level for band, level in self._monitor.best.items()}
         self.rescues = [Rescue(*each) for each in state_dict["rescues"]]
 
     def _start(self) -> None:
