@@ -94,7 +94,5 @@ if __name__ == "__main__":
         started = time.perf_counter()
         result, seconds = search(), time.perf_counter() - started
         regret = full_run(result.peak)[0] / best - 1 if result.peak else 1
-        print(
-            f"{name}: peak {result.peak}, {result.interval}, regret {regret:.1%}, {seconds / run_seconds:.2f} runs of time",
-            flush=True,
-        )
+        cost = seconds / run_seconds
+        print(f"{name}: {result.peak} in {result.interval}, regret {regret:.1%}, {cost:.2f} runs of time", flush=True)

@@ -166,7 +166,8 @@ class Module(pl.LightningModule):
 
 def train(schedule):
     quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
-    trainer = pl.Trainer(strategy=sys.argv[1], devices=1, max_steps=10, callbacks=[ss.lightning.Callback(schedule)], **quiet)
+    callbacks = [ss.lightning.Callback(schedule)]
+    trainer = pl.Trainer(strategy=sys.argv[1], devices=1, max_steps=10, callbacks=callbacks, **quiet)
     trainer.fit(Module(), torch.utils.data.DataLoader(torch.randn(64, 4), 4))
     return sum(schedule.losses[-3:]) if isinstance(schedule, ss.Trial) else None
 

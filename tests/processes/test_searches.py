@@ -36,7 +36,8 @@ def train(trial):
 if mode == "absent" and rank:
     sys.exit()
 try:
-    results = [ss.tune(train, 600, budget, start=0.1, journal="j.jsonl", time_limit=200, progress=True) for budget in (1, 2)]
+    options = dict(start=0.1, journal="j.jsonl", time_limit=200, progress=True)
+    results = [ss.tune(train, 600, budget, **options) for budget in (1, 2)]
 except Exception:
     if mode == "error":  # A script that goes on, so that no launcher would end the others.
         time.sleep(5)

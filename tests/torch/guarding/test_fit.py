@@ -63,7 +63,8 @@ def mortal(model, batch):
     return loss(model, batch)
 
 model, optimizer = build(seed, torch.nn.Dropout(0.1), torch.nn.BatchNorm1d(32))
-run = ss.torch.fit(model, optimizer, mortal, loader(), data()[1], epochs=10, folder=sys.argv[1], also=["groups"], budget=2)
+options = dict(epochs=10, folder=sys.argv[1], also=["groups"], budget=2)
+run = ss.torch.fit(model, optimizer, mortal, loader(), data()[1], **options)
 print(f"\\n{run.score!r} {run.losses.sum()!r}")
 """
 

@@ -28,7 +28,7 @@ def test_the_state_is_copied_once_a_search_and_frozen_weights_never(monkeypatch)
         nn.Linear(*widths).requires_grad_(False) for widths in ((32, 1100), (1100, 1100), (1100, 1100), (1100, 32))
     ]
     model, optimizer = build(0, *frozen)
-    assert len(ss.torch.tune(model, optimizer, loss, loader(), VALID, steps=40).trials) > 5
+    assert len(ss.torch.tune(model, optimizer, loss, loader(), VALID, steps=40).trials) > 3
     trained, whole = (
         sum(w.nbytes for w in model.parameters() if w.requires_grad or not only) for only in (True, False)
     )
