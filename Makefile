@@ -5,7 +5,7 @@ PEERS := .venv-peers/bin
 
 .PHONY: demo test test-gpu docs peers
 
-demo: .venv/demo-ready  ## Tune a small network, then train it with the result and with a usual default.
+demo: .venv/demo-ready  ## Tune and train a small network in one call, and compare it with a usual default.
 	$(BIN)/python examples/demo.py
 
 test: .venv/test-ready  ## Lint, types and tests, with every extra installed.

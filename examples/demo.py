@@ -1,4 +1,4 @@
-"""Tune a small network on scikit-learn's digits, then train it with the result and with Adam's default rate."""
+"""Tune and train a small network on scikit-learn's digits in one call, and compare it with Adam's default rate."""
 
 import copy
 
@@ -19,29 +19,24 @@ train_set, valid_set = random_split(digits, [0.75, 0.25])
 train_batches = DataLoader(train_set, batch_size=32, shuffle=True)
 valid_batches = DataLoader(valid_set, batch_size=len(valid_set))
 model = nn.Sequential(nn.Linear(64, 48), nn.ReLU(), nn.Dropout(0.1), nn.Linear(48, 10))
+untuned = copy.deepcopy(model)
 
 
 def loss(model, batch):
     return nn.functional.cross_entropy(model(batch[0]), batch[1])
 
 
-def train_and_show(name, schedule):
-    network = copy.deepcopy(model)
-    optimizer = torch.optim.AdamW(network.parameters())
-    scheduler = ss.torch.Scheduler(optimizer, schedule)
-    for _ in range(EPOCHS):
-        for batch in train_batches:
-            loss(network, batch).backward()
-            optimizer.step()
-            scheduler.step()
-            optimizer.zero_grad()
-    with torch.no_grad():
-        [(x, y)] = valid_batches
-        accuracy = (network.eval()(x).argmax(1) == y).float().mean()
-        print(f"{name:<22} validation loss {loss(network, (x, y)):.3f}, accuracy {accuracy:.1%}")
+run = ss.torch.fit(model, torch.optim.AdamW(model.parameters()), loss, train_batches, valid_batches, epochs=EPOCHS)
+print(run, end="\n\n")
 
+optimizer = torch.optim.AdamW(untuned.parameters())
+for _ in range(EPOCHS):
+    for batch in train_batches:
+        loss(untuned, batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
-result = ss.torch.tune(model, torch.optim.AdamW(model.parameters()), loss, train_batches, valid_batches, epochs=EPOCHS)
-print(result, end="\n\n")
-train_and_show(f"Tuned, peak {result.peak:g}:", result.schedule)
-train_and_show("Default, 0.001:", ss.constant(1e-3))
+[(x, y)] = valid_batches
+for name, network in ((f"Tuned, peak {run.search.peak:g}:", model), ("Default, 0.001:", untuned.eval())):
+    accuracy = (network(x).argmax(1) == y).float().mean()
+    print(f"{name:<22} validation loss {loss(network, (x, y)):.3f}, accuracy {accuracy:.1%}")
