@@ -72,10 +72,9 @@ def fastai(wrapped, folder):
     import fastai.callback.schedule  # noqa: F401  (Adds lr_find to Learner.)
     from fastai.data.core import DataLoaders
     from fastai.learner import Learner
-    from fastai.optimizer import OptimWrapper
 
-    loaders, optimizer = DataLoaders(wrapped.loader, wrapped.loader), OptimWrapper(opt=wrapped.optimizer)
-    learner, peak = Learner(loaders, wrapped, wrapped.criterion, lambda *_, **__: optimizer, path=folder), None
+    loaders = DataLoaders(wrapped.loader, wrapped.loader)
+    learner, peak = Learner(loaders, wrapped, wrapped.criterion, wrapped.optimizer, path=folder), None
     with contextlib.suppress(IndexError):  # Likewise.
         peak = learner.lr_find(show_plot=False).valley
     return peak, len(learner.recorder.lrs)

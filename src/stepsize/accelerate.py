@@ -72,6 +72,8 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
         self._guarding, self._window = Guarding(guard), Window()
         self._guarding.start(torch.nn.ModuleList(accelerator._models), self.scheduler)
         self.rescues = self._guarding.rescues
+        if self._guarding.is_wanted:
+            accelerator.register_save_state_pre_hook(lambda *_: self.check_now())
         prepared = accelerator.prepare_scheduler(self)
         common.check_internals("accelerate", {"_is_accelerate_prepared": prepared is self})
         if isinstance(schedule, Trial) and schedule.scratch:
@@ -133,6 +135,10 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
             common.check_fresh_start(
                 self._reporter.trial, self.scheduler.last_epoch, "do not call load_state() in a search"
             )
+
+    def check_now(self) -> None:
+        """Let the guard judge the losses that it has not yet read back. `accelerator.save_state` calls this."""
+        self._guarding.check_now()
 
     def observe(self, metric: SupportsFloat) -> None:
         """Take a validation metric, the same in every process, for the `plateau` option."""

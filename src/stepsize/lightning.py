@@ -160,6 +160,9 @@ class Callback(_Callback):
         if trainer.global_step != self._global_step:
             self._global_step = trainer.global_step
             self._guarding.check(loss := self._window.close())
+            intervals = (getattr(each, "_every_n_train_steps", 0) for each in trainer.checkpoint_callbacks)
+            if any(interval and not trainer.global_step % interval for interval in intervals):
+                self._guarding.check_now()
             if reporter:
                 reporter.finish_update(loss)
             if reporter and reporter.updates >= reporter.trial.steps:
@@ -178,6 +181,7 @@ class Callback(_Callback):
                 f"The loader gave no batches in epoch {trainer.current_epoch}: pass one that can be read again."
             )
         self._had_batch = False
+        self._guarding.check_now()
 
     @property
     def state_key(self) -> str:

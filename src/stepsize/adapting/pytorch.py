@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from stepsize.adapting.common import second_scheduler
-from stepsize.torch.guarding.guard import Guard, Rescue
+from stepsize.torch.guarding.guard import Guard
+from stepsize.torch.guarding.rescuer import Rescue
 from stepsize.torch.scheduling import values
 from stepsize.torch.scheduling.scheduler import Scheduler
 from stepsize.torch.training.processes import Readback
@@ -76,17 +77,18 @@ class Guarding:
             if saved:
                 self.guard.load_state_dict(saved)
             self.rescues[:] = self.guard.rescues
-            self.guard.rescues = self.rescues
 
     def check(self, loss: torch.Tensor | None) -> None:
         """Take an update's loss, if it had one."""
         if self.guard and loss is not None:
             self.guard.check(loss)
+            self.rescues[:] = self.guard.rescues
 
     def check_now(self) -> None:
         """Make sure that the weights are healthy, before they are scored or saved."""
         if self.guard:
             self.guard.check_now()
+            self.rescues[:] = self.guard.rescues
 
 
 class Reporter:

@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from stepsize.runs.findings import Finding
-from stepsize.runs.loss_checks import loss_findings
+from stepsize.runs.loss_checks import is_meant_to_fall, loss_findings
 from stepsize.runs.rate_checks import RateChecks
 from stepsize.runs.reading import read
 from stepsize.runs.recovery import TOLERANCE, recover
+from stepsize.runs.recovery.search import behind_epoch_rows
 from stepsize.runs.recovery.trace import Trace
 from stepsize.runs.run import Floats, Ints, Run, Series
 from stepsize.schedules import Schedule
@@ -47,6 +48,20 @@ class Audit:
             return f"none fits the logged rates within {TOLERANCE:.0%} of the peak"
         return str(self.schedule) + (" (in epochs)" if run.unit == "epoch" else "")
 
+    @property
+    def checked(self) -> str:
+        """What was looked at, given what the log holds."""
+        run, parts = self.run, []
+        if run.rate:
+            parts.append("the rate (jumps, its clock and its end)")
+        if run.loss and is_meant_to_fall(run):
+            parts.append("the loss (spikes and divergence)")
+        elif run.loss:
+            parts.append("the loss (only NaN, since this one may rise by right)")
+        elif run.validation:
+            parts.append("the validation loss (divergence)")
+        return " or ".join(parts)
+
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the rate and the recovered schedule, with the loss below them and the findings marked."""
         from stepsize.report.runs import draw_run
@@ -75,6 +90,7 @@ class Audit:
             "schedule": self.schedule and str(self.schedule),
             "error": self.error,
             "findings": [vars(finding).copy() for finding in self.findings],
+            "checked": self.checked,
             "notes": list(run.notes),
         }
 
@@ -98,7 +114,7 @@ class Audit:
             lines.append(f"Resumed at {', '.join(run.at(resume.step) for resume in run.resumes[:10])}")
         lines += [f"Note: {note}" for note in run.notes]
         lines += [f"\n[{finding.kind}] {finding.message}\n  Fix: {finding.fix}" for finding in self.findings]
-        return "\n".join(lines if self.findings else [*lines, "No faults found."])
+        return "\n".join(lines if self.findings else [*lines, f"No faults found in {self.checked}."])
 
 
 def audit(run: Run | str | os.PathLike[str]) -> Audit:
@@ -112,6 +128,11 @@ def audit(run: Run | str | os.PathLike[str]) -> Audit:
         return Audit(run, None, None, _in_order(loss_findings(run, planned_rises=np.empty(0, np.int64))))
     trace = Trace(run.steps, run.rates)
     recovery = recover(trace, run.planned)
+    if recovery.fit is None and run.unit == "epoch" and (found := behind_epoch_rows(trace, run.planned)):
+        schedule, reading = found
+        rate = replace(run.rate, values=np.asarray(schedule(run.steps), float))
+        run = replace(run, rate=rate, groups={rate.name: rate}, notes=(*run.notes, reading))
+        recovery = recover(trace := Trace(run.steps, run.rates), run.planned)
     findings = list(RateChecks(run, trace, recovery.fit).findings())
     rises = trace.steps[trace.jumps[trace.moves[trace.jumps - 1] > 0]]
     planned_rises = np.setdiff1d(rises, [finding.step for finding in findings])

@@ -15,7 +15,10 @@ _ABOVE_NOISE, _ABOVE_NOISE_ALONE = 2.5, 6.0
 _ABOVE_LOG_NOISE = 5.0
 _SHARE_OF_FALL, _SHARE_OF_LEVEL = 0.1, 0.15
 _MOST_SPIKES = 3
-_RELAPSE_SHARE = 0.25  # A fine-tune's loss hardly falls, so half of its fall would be too fine a measure.
+_RELAPSE_SHARE = 0.25  # A fine-tune's loss hardly falls, so a share of its fall would be too fine a measure.
+
+_RELAPSE_FALL = 0.2
+_NEAR_ZERO = 0.1
 
 _LOWER_THE_PEAK = "Lower the peak, lengthen the warm-up or clip gradients, and resume from a checkpoint before it."
 
@@ -30,7 +33,10 @@ def loss_findings(run: Run, planned_rises: Ints) -> Iterator[Finding]:
     steps, values = loss.steps[~lost], loss.values[~lost]
     # Overfitting can undo all of a validation loss's fall, so there it takes more.
     least_rise = 0.0 if run.loss else 3 * abs(values[:1].sum())
-    relapsed_at = breakdown.relapse(values, least_share=_RELAPSE_SHARE, least_rise=least_rise)
+    # A restart raises the loss by right, and a log may end before it has come down again.
+    of_the_fall = _RELAPSE_FALL if run.loss and not len(planned_rises) else 0.5
+    relapsed_at = breakdown.relapse(values, of_the_fall=of_the_fall, least_share=_RELAPSE_SHARE, least_rise=least_rise)
+    relapsed_at = relapsed_at if is_meant_to_fall(run) else None
     if relapsed_at is not None or finite_until < len(loss):
         if relapsed_at is None:
             step, what = int(loss.steps[finite_until]), _describe(loss.values[finite_until])
@@ -42,8 +48,17 @@ def loss_findings(run: Run, planned_rises: Ints) -> Iterator[Finding]:
             f"The loss spiked to NaN or infinity at {run.at(stray[0])} and recovered; rows like it: {len(stray):,}."
         )
         yield Finding("spike", int(stray[0]), message, "Look for a bad batch, or for overflow in half precision.")
-    if run.loss:  # Validation jumps about for other reasons, such as batch statistics that have not settled.
+    if run.loss and is_meant_to_fall(run):  # Validation jumps about, as when batch statistics have not settled.
         yield from _spikes(run, steps[:relapsed_at], values[:relapsed_at], planned_rises)
+
+
+def is_meant_to_fall(run: Run) -> bool:
+    """Whether a rise of the loss is a fault. A policy's loss starts at about zero, or wanders around it."""
+    values = run.loss.values[np.isfinite(run.loss.values)]
+    if len(values) < breakdown.FEWEST_LOSSES:
+        return True
+    wanders = np.count_nonzero(np.diff(np.sign(values[values != 0]))) > 2
+    return not (wanders or values[0] == 0 or (run.has_reward and abs(values[0]) < _NEAR_ZERO))
 
 
 def _lost(values: Floats) -> Mask:

@@ -59,6 +59,7 @@ class Run:
         unit: What a step counts: `"update"`, or `"epoch"` in a log with one row an epoch.
         planned: The length that the run was meant to have, if the log says.
         steps_per_epoch: The updates in an epoch, if given or if the log shows them.
+        has_reward: Whether a reward was logged, as in reinforcement learning, whose loss is not meant to fall.
         resumes: Where training was started again.
         notes: What was skipped or assumed in reading.
     """
@@ -73,6 +74,7 @@ class Run:
     steps_per_epoch: float | None = None
     resumes: tuple[Resume, ...] = ()
     notes: tuple[str, ...] = ()
+    has_reward: bool = False
 
     @property
     def steps(self) -> Ints:

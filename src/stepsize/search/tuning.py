@@ -15,6 +15,7 @@ from stepsize.search.also.setting import Also
 from stepsize.search.also.sizes import Sizes
 from stepsize.search.driver import Driver
 from stepsize.search.executors.local import LocalWorkers, ThisProcess
+from stepsize.search.journal.file import JournalMismatchError
 from stepsize.search.progress import SearchProgress
 from stepsize.search.result import TuneResult
 from stepsize.search.search import Plan, Search
@@ -127,13 +128,14 @@ def tune(
         raise ValueError("This job already runs each trial in all its processes: drop workers= and executor=.")
     follows = processes.rank() > 0
     with nullcontext() if dry_run else processes.together(), ExitStack() as stack:
-        search = Search(
-            steps, budget, seed, schedule=schedule, maximize=maximize, metric=metric, start=start, workers=workers,
-            steps_per_epoch=steps_per_epoch, whole_epochs=whole_epochs, max_peak=max_peak, sizes=sizes,
-            max_size=max_size, past=past, also=also, journal=None if dry_run or follows else journal, job=train,
-            same_job=same_job,
-        )  # fmt: skip
-        stack.enter_context(search)
+        with nullcontext() if dry_run else processes.raising_in_all(JournalMismatchError):
+            search = Search(
+                steps, budget, seed, schedule=schedule, maximize=maximize, metric=metric, start=start, workers=workers,
+                steps_per_epoch=steps_per_epoch, whole_epochs=whole_epochs, max_peak=max_peak, sizes=sizes,
+                max_size=max_size, past=past, also=also, journal=None if dry_run or follows else journal, job=train,
+                same_job=same_job,
+            )  # fmt: skip
+            stack.enter_context(search)
         if dry_run:
             return search.plan()
         search._take_the_firsts_state(journal)
@@ -149,7 +151,7 @@ def tune(
         try:
             driver.run(recheck=not same_job)
         except KeyboardInterrupt:
-            if not (search.trials and driver.is_checked):
+            if not (search.trials and driver.is_checked) or processes.can_talk():
                 raise
             cancelled = True
     result = replace(search.result(), cancelled=cancelled)

@@ -5,7 +5,8 @@ from stepsize.extras import needs
 with needs("torch"):
     from stepsize.torch.ensembles.snapshots import Ensemble, Snapshots
     from stepsize.torch.fitting import FitResult, fit
-    from stepsize.torch.guarding.guard import Guard, Rescue, RunLostError
+    from stepsize.torch.guarding.guard import Guard
+    from stepsize.torch.guarding.rescuer import Rescue, RunLostError
     from stepsize.torch.horizons import HorizonResult, horizon_sweep
     from stepsize.torch.measuring.curvature import Sharpness, sharpness
     from stepsize.torch.measuring.noise import NoiseScale, noise_scale

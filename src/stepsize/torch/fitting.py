@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
@@ -18,9 +19,10 @@ from stepsize.search.progress import RunProgress
 from stepsize.search.result import FINAL_DRAWS, TuneResult
 from stepsize.search.tuning import TuneOptions
 from stepsize.torch.also import TorchResult, rebatched
-from stepsize.torch.guarding.checkpoints import Checkpoints
-from stepsize.torch.guarding.guard import Guard, Rescue
+from stepsize.torch.guarding.folder import FitFolder
+from stepsize.torch.guarding.guard import MAX_RESCUES
 from stepsize.torch.guarding.position import PlacedStream
+from stepsize.torch.guarding.rescuer import Rescue, Rescuer
 from stepsize.torch.guarding.state import State
 from stepsize.torch.scheduling.scheduler import Scheduler
 from stepsize.torch.searches import tune
@@ -28,7 +30,6 @@ from stepsize.torch.training.loop import Loop, Loss, Optimizers, device_of
 from stepsize.torch.training.processes import Readback, anywhere
 from stepsize.torch.training.session import Session
 from stepsize.trials import TrialStopped, processes
-from stepsize.trials.monitor import Trouble
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -86,7 +87,7 @@ def fit(  # noqa: D417
 ) -> FitResult:
     """Search, apply the result, and train the model in place under a `Guard`. It is left in eval mode.
 
-    The arguments are those of `stepsize.torch.tune`. With several processes, call it in each.
+    The arguments are those of `stepsize.torch.tune` for a live model. With several processes, call it in each.
 
     Args:
         folder: Where the journal and checkpoints go. The same call then goes on from there, after any crash.
@@ -95,40 +96,34 @@ def fit(  # noqa: D417
         ValueError: The search was inconclusive. The model is then as it was.
         RunLostError: The run kept breaking down.
     """
+    if options.keys() & {"dry_run", "max_size"} or len(options.get("sizes") or ()) > 1:
+        raise ValueError(
+            "fit trains one model: for sizes= or dry_run=, call ss.torch.tune, and pass its result as past=."
+        )
     loop = Loop(model, optimizer, loss, train_batches, valid_batches, score, accumulate, clip, autocast)
     loop.check_scorable()
-    with processes.together():
-        done = 0 if folder is None else _prepare(Path(folder), loop, options)
-    search = tune(
-        model, optimizer, loss, train_batches, valid_batches, epochs=epochs, steps=steps, budget=budget, seed=seed,
-        score=score, accumulate=accumulate, clip=clip, autocast=autocast, **options,
-    )  # fmt: skip
-    if search.cancelled:
-        raise KeyboardInterrupt
-    if not search.conclusive:
-        raise ValueError(f"Nothing was trained, since the search is inconclusive: {search.reason}")
+    with nullcontext(None) if folder is None else FitFolder(Path(folder), loop) as kept:
+        if kept:
+            options["journal"] = options.get("journal") or kept.journal
+            if kept.done:  # The search only checks that the job is the same: more trials would change the run.
+                options["time_limit"] = _AT_ONCE
+        search = tune(
+            model, optimizer, loss, train_batches, valid_batches, epochs=epochs, steps=steps, budget=budget, seed=seed,
+            score=score, accumulate=accumulate, clip=clip, autocast=autocast, **options,
+        )  # fmt: skip
+        if search.cancelled:
+            raise KeyboardInterrupt
+        if not search.conclusive:
+            raise ValueError(f"Nothing was trained, since the search is inconclusive: {search.reason}")
+        if kept:
+            kept.settle({"schedule": str(search.schedule), "values": search.values, "budget": budget})
     search.apply(optimizer)
     with processes.together(), torch.enable_grad():
-        run = FullRun(loop, search, folder, may_rise=_may_rise(search))
-        if done:
-            run.resume(done)
+        run = FullRun(loop, search, kept, may_rise=_may_rise(search))
         with RunProgress(run.total, options.get("progress")) as bar:
             run.train(bar)
         final = run.session.evaluate(options.get("metric"))
-    return FitResult(search, np.array(run.losses), final, tuple(run.guard.rescues))
-
-
-def _prepare(folder: Path, loop: Loop, options: TuneOptions) -> int:
-    """Start from the state that an earlier call did, however the model was seeded. Return the updates it made."""
-    checkpoints = Checkpoints(folder, State(loop.model, loop.optimizers, None))
-    options["journal"] = options.get("journal") or folder / "search.jsonl"
-    if (done := checkpoints.latest()) is None:
-        checkpoints.save(0, {}, None)
-    else:
-        checkpoints.load(0)
-    if done:  # The search only checks that the job is the same: more trials would change a run that is under way.
-        options["time_limit"] = _AT_ONCE
-    return done or 0
+    return FitResult(search, np.array(run.losses), final, tuple(run.rescuer.rescues))
 
 
 def _may_rise(search: TuneResult) -> bool:
@@ -138,42 +133,34 @@ def _may_rise(search: TuneResult) -> bool:
 
 
 class FullRun:
-    """Trains under a guard, and saves checkpoints if it has a folder."""
+    """Trains under a guard. With a folder, it saves checkpoints there, and goes on from the latest."""
 
-    def __init__(
-        self, loop: Loop, search: TuneResult, folder: str | os.PathLike[str] | None, *, may_rise: bool | None
-    ) -> None:
-        schedule = search.trial().schedule
+    def __init__(self, loop: Loop, search: TuneResult, folder: FitFolder | None, *, may_rise: bool | None) -> None:
+        schedule, batches = search.trial().schedule, rebatched(loop.train_batches, search.values.get("batch_size"))
         self.total, self.losses = schedule.total or 0, list[float]()
-        self.session, self._readback = Session(loop), Readback()
+        self.session, self._readback, self._folder = Session(loop), Readback(), folder
         self.session.seed(search.settings.seed)
-        self._batches = PlacedStream(
-            rebatched(loop.train_batches, search.values.get("batch_size")), device_of(loop.model)
-        )
+        self._batches = PlacedStream(batches, device_of(loop.model))
         self._scheduler = Scheduler(loop.optimizer, schedule, check_pace=False)
-        self.guard = Guard(loop.model, loop.optimizer, self._scheduler, self.session.scaler, may_rise=may_rise)
-        state = State(loop.model, loop.optimizers, self.session.scaler)
-        self._checkpoints = None if folder is None else Checkpoints(Path(folder), state)
+        self._state = State(loop.model, loop.optimizers, self.session.scaler)
+        self.rescuer = Rescuer(self._state, self._scheduler, None, MAX_RESCUES, may_rise)
         self._next_save = time.monotonic() + _LEAST_SECONDS
+        if folder and (saved := folder.begin_run(self._state)):
+            self.losses, parts = saved
+            self._scheduler.load_state_dict(parts["scheduler"])
+            self.rescuer.load_state_dict(parts["guard"])
+            if len(self.losses) < self.total:
+                self._batches.go_to(parts["position"])
 
     def train(self, bar: RunProgress) -> None:
         """Take the updates that remain."""
         while (done := len(self.losses)) < self.total:
             self._train(min(_STRETCH, self.total - done))
             bar.count(len(self.losses), self.losses[-_STRETCH:])
-            if len(self.losses) == self.total or (self._checkpoints and anywhere(time.monotonic() > self._next_save)):
-                self.guard.check_now()
+            is_due = self._folder and anywhere(time.monotonic() > self._next_save) and self.rescuer.is_calm
+            if is_due or len(self.losses) == self.total:
+                self.rescuer.take([], with_weights=True)
                 self._save()
-
-    def resume(self, update: int) -> None:
-        """Go on from a checkpoint."""
-        assert self._checkpoints
-        tensors, plain = self._checkpoints.load(update)
-        self._scheduler.load_state_dict(plain["scheduler"])
-        self.guard.load_state_dict(plain["guard"])
-        self.losses = tensors["losses"].tolist()
-        if update < self.total:
-            self._batches.go_to(plain["position"])
 
     def _train(self, count: int) -> None:
         update, add, judge = self.session.update, self._readback.add, self._judge
@@ -183,18 +170,17 @@ class FullRun:
             except TrialStopped:  # The loss raised an error in place of returning NaN.
                 self.losses += [*self._readback.flush(), math.nan]
                 self._scheduler.step()
-                self.guard._rescue(Trouble("not finite", len(self.losses) - _STRETCH // 2, is_sudden=True))
+                self.rescuer.after_an_error()
         judge(self._readback.flush())
 
     def _judge(self, losses: list[float]) -> None:
         if losses:
             self.losses += losses
-            self.guard._judge(losses)
+            self.rescuer.take(losses)
 
     def _save(self) -> None:
-        if self._checkpoints:
+        if self._folder:
             started = time.monotonic()
-            parts = {"scheduler": self._scheduler.state_dict(), "guard": self.guard.state_dict()}
-            losses = {"losses": torch.tensor(self.losses, dtype=torch.float64)}
-            self._checkpoints.save(len(self.losses), losses, parts | {"position": self._batches.position()})
+            parts = {"scheduler": self._scheduler.state_dict(), "guard": self.rescuer.state_dict()}
+            self._folder.save(self._state, self.losses, parts | {"position": self._batches.position()})
             self._next_save = (now := time.monotonic()) + max((now - started) / _SHARE_OF_TIME, _LEAST_SECONDS)

@@ -63,12 +63,15 @@ def noise(losses: Floats, width: int) -> Floats:
     return running_median(np.pad(np.abs(np.diff(losses, 2)), 1, "edge"), max(width, 21)) / 1.65
 
 
-def relapse(losses: Floats, *, least_share: float = 0.0, least_rise: float = 0.0) -> int | None:
-    """Return the index from which finite losses stay above their best by half of their fall, if they do.
+def relapse(
+    losses: Floats, *, of_the_fall: float = 0.5, least_share: float = 0.0, least_rise: float = 0.0
+) -> int | None:
+    """Return the index from which finite losses stay well above their best, if they do.
 
     Args:
         losses: The curve.
-        least_share: A rise must also exceed this share of the best loss.
+        of_the_fall: The share of their fall that a rise must exceed.
+        least_share: And this share of the best loss.
         least_rise: And this amount.
     """
     if len(losses) < FEWEST_LOSSES:
@@ -78,7 +81,7 @@ def relapse(losses: Floats, *, least_share: float = 0.0, least_rise: float = 0.0
     best = int(np.argmin(smooth))
     start, low, final = losses[0], smooth[best], min(smooth[-1], np.median(losses[-width:]))
     scatter = noise(losses[: max(best + 2, FEWEST_LOSSES)], 5 * width)[best] if best else 0
-    margin = max(0.5 * (start - low), 5 * scatter, least_share * abs(low), least_rise)
+    margin = max(of_the_fall * (start - low), 5 * scatter, least_share * abs(low), least_rise)
     if final - low <= margin or (best <= width and final < 2 * np.median(losses[:width])):
         return None
     return best + int(np.flatnonzero(smooth[best:] - low <= margin / 2)[-1]) + 1

@@ -52,6 +52,8 @@ class Monitor:
         has_spiked: Whether a loss has been far above the untrained one since the last calm block.
         rose_at_once: Whether the loss rose before it had clearly fallen.
         troubled: In the first block after the run has gone back, the level that it had risen to.
+        accepted: The highest level that healthy weights have shown, on harder data. No rise to it is trouble.
+        ceiling: The highest level that is no rise.
     """
 
     block: int
@@ -69,11 +71,21 @@ class Monitor:
     has_spiked: bool = False
     rose_at_once: bool = False
     troubled: float | None = None
+    accepted: float = 0.0
+    ceiling: float | None = None
 
     @classmethod
     def for_a_run(cls, total: int | None, warmup: int, *, may_rise: bool | None = None) -> Monitor:
         """Return a monitor whose patience suits a run's length."""
         return cls(min(max(total // _BLOCKS, _SHORTEST), _LONGEST) if total else _UNKNOWN_LENGTH, warmup, may_rise)
+
+    @property
+    def is_calm(self) -> bool:
+        """Whether even the very latest losses are no higher than they should be."""
+        latest = (self.earlier + self.losses)[-3:]
+        if self.may_rise or self.rose_at_once or self.ceiling is None:
+            return True
+        return bool(latest) and not self.above and _first_level(latest) <= self.ceiling + _DEVIATIONS * self.scatter
 
     def add(self, loss: float) -> bool:
         """Take the loss of an update, and return whether there is now something to `judge`."""
@@ -134,15 +146,17 @@ class Monitor:
             self.levels = []
         self.band = band
         best = min((own for at, own in self.best.items() if at >= band - 1), default=level)
+        best = max(best, self.accepted)
         margin = max(_OF_THE_FALL * (start - best), _OF_THE_LEVEL * best, _DEVIATIONS * self.scatter)
         if self.troubled is not None and min(level, first) > max((best + self.troubled) / 2, best + margin):
-            self.best, best = {}, level  # Sound weights do no better, so the data has changed.
+            self.accepted = best = level  # Sound weights do no better, so the data has changed.
         has_fallen = start - best > max(_CLEAR_FALL * start, _DEVIATIONS * self.scatter)
         is_untrained = abs(level - start) < _AS_UNTRAINED * start
         self.has_spiked |= ordered[-1] > self._spike_above(start)
         is_too_high = level - best > margin or (
             self.has_spiked and is_untrained and not has_fallen and update <= _EARLY * self.block
         )
+        self.ceiling = best + margin
         self.troubled, self.above = None, self.above + 1 if is_too_high else 0
         if not is_too_high and level - best <= _CALM * margin:
             self._take_as_calm(ordered, update)

@@ -108,7 +108,7 @@ class _Line:
 
     def exchange(self, value: Any, error: BaseException | None, seconds: float) -> list[Any]:
         store, keys = self.open(), [self.key(each) for each in range(count())]
-        failure = error and f"{type(error).__name__} in process {rank()}: {error}"
+        failure = error and _described(error)
         store.set(keys[rank()], json.dumps([value, failure]))
         if failure:
             store.set(self.key("failure"), failure)
@@ -135,7 +135,7 @@ class _Line:
             with suppress(RuntimeError):  # The store has gone with the first process, and the launcher knows.
                 if self.store and self.store.check([key := self.key("failure")]):
                     failure, exchanges = self.store.get(key).decode(), self.exchanges
-                    if not over.wait(_GRACE + 2) and exchanges == self.exchanges:
+                    if not over.wait(_GRACE + 2) and exchanges == self.exchanges and self.store.check([key]):
                         print(
                             f"Ending process {rank()}, which waits for one that failed. {failure}",
                             file=sys.stderr,
@@ -145,6 +145,21 @@ class _Line:
 
 
 _line = _Line()
+
+
+def _described(error: BaseException) -> str:
+    return f"{type(error).__name__} in process {rank()}: {error}"
+
+
+@contextmanager
+def owning_up_to(error: BaseException) -> Iterator[None]:
+    """Wait inside for processes that may never come, since an error has taken this one out of a collective."""
+    if not can_talk():
+        yield
+        return
+    _line.open().set(key := _line.key("failure"), _described(error))
+    yield
+    _line.store.delete_key(key)
 
 
 def gather(value: Any, error: BaseException | None = None) -> Sequence[Any]:
@@ -180,11 +195,28 @@ def together() -> Iterator[None]:
     except Exception as error:
         gather(None, error)
         raise
+    except BaseException as error:  # Ctrl-C or an exit, which waits for no one.
+        if can_talk():
+            for key in (_line.key("failure"), "given up"):
+                _line.open().set(key, _described(error))
+        raise
     else:
         gather(None)
         _line.leave()
     finally:
         over.set()
+
+
+@contextmanager
+def raising_in_all(kind: type[Exception]) -> Iterator[None]:
+    """Let an error of this kind in the first process be one in all, so that they can all catch it and go on."""
+    try:
+        yield
+    except kind as error:
+        share(str(error))
+        raise
+    if message := share(""):
+        raise kind(message)
 
 
 class Stopping:

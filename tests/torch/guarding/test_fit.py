@@ -86,9 +86,24 @@ def test_after_kill_9_in_either_phase_it_ends_where_an_unbroken_run_does(tmp_pat
     assert (result, last_passes < 200) == (expected, True)
 
 
-def test_a_folder_of_another_model_or_other_data_is_refused(tmp_path):
-    ss.torch.fit(*build(), loss, loader(), VALID, epochs=5, folder=tmp_path)
+def test_a_folder_of_another_job_is_refused_and_the_callers_model_stays_as_it_is(tmp_path):
+    def fit(model, optimizer, valid=VALID, epochs=5, **options):
+        return ss.torch.fit(model, optimizer, loss, loader(), valid, epochs=epochs, folder=tmp_path, **options)
+
+    first = fit(*(trained := build()))
+    before = state(*trained)
+    with pytest.raises(ss.JournalError, match=r"steps=100, not 120.*choose another folder"):
+        fit(*trained, epochs=6)
+    assert state(*trained) == before
     with pytest.raises(ValueError, match="of another model"):
-        ss.torch.fit(*build(0, torch.nn.Linear(32, 32)), loss, loader(), VALID, epochs=5, folder=tmp_path)
+        fit(*build(0, torch.nn.Linear(32, 32)))
     with pytest.raises(ss.JournalError, match="another job"):
-        ss.torch.fit(*build(), loss, loader(), [(VALID[0][0], VALID[0][1].flip(0))], epochs=5, folder=tmp_path)
+        fit(*build(), [(VALID[0][0], VALID[0][1].flip(0))])
+    with pytest.raises(ValueError, match="weight_decay of group 0 was 0, and is 1e-05"):
+        fit(model := build()[0], torch.optim.Adam(model.parameters(), weight_decay=1e-5))
+    with pytest.raises(ValueError, match="other settings"):
+        fit(*build(), max_peak=1e-3)
+    assert fit(*trained).score == first.score
+    (tmp_path / "search.jsonl").unlink()
+    with pytest.warns(UserWarning, match="inconclusive"), pytest.raises(ValueError, match="journal that is gone"):
+        fit(*build())

@@ -99,6 +99,41 @@ def test_harder_data_costs_no_rate():
     assert {rescue.factor for rescue in Job(0.05).train(spoil=harder).guard.rescues} == {1}
 
 
+def test_sources_that_take_turns_cost_no_rate_and_few_rescues():
+    def in_turns(t, batch):
+        noisy = torch.rand(64, generator=torch.Generator().manual_seed(t)) < (0.6 if t // 60 % 2 else 0.1)
+        return batch[0], torch.where(noisy, torch.arange(64) % 10, batch[1])
+
+    job = Job(0.05).train(spoil=in_turns)
+    assert len(job.guard.rescues) <= 2
+    assert job.scheduler.state_dict()["plateau_multiplier"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("habit", ["unfrozen late", "frozen between updates"])
+def test_weights_that_were_frozen_when_the_copy_was_taken_come_back(habit):
+    model, _ = build()
+    model[0].requires_grad_(habit != "unfrozen late")
+    model.register_buffer("best_score", torch.tensor(math.nan))  # A mark, and no fault.
+    optimizer = torch.optim.Adam(model.parameters())
+    guard = ss.torch.Guard(model, optimizer, scheduler := ss.torch.Scheduler(optimizer, "linear(0.01).over(200)"))
+    for t in range(200):
+        model[0].requires_grad_(t >= 100 or habit != "unfrozen late")
+        (value := loss(model, nan_at(101)(t, BATCHES[t % 20]))).backward()
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        model[0].requires_grad_(False)
+        guard.check(value)
+    assert (len(guard.rescues), value < 1) == (1, True)
+
+
+def test_a_check_in_the_wrong_place_or_of_the_wrong_thing_is_refused():
+    with pytest.raises(ValueError, match=r"after scheduler\.step"):
+        (job := Job()).guard.check(loss(job.model, BATCHES[0]))
+    with pytest.raises(TypeError, match="mean loss"):
+        Job().guard.check(torch.ones(3))
+
+
 def test_it_gives_up_with_healthy_weights_and_names_the_cause():
     job = Job(max_rescues=3)
     with pytest.raises(ss.torch.RunLostError, match=r"after 3 rescues.*look for NaN in the data"):
@@ -110,7 +145,7 @@ def test_frozen_weights_are_not_copied():
     model = nn.Sequential(nn.Linear(500, 500).requires_grad_(False), nn.Linear(500, 1))
     optimizer = torch.optim.Adam(model.parameters())
     guard = ss.torch.Guard(model, optimizer, ss.torch.Scheduler(optimizer, "linear(0.1).over(10)"))
-    assert sum(tensor.numel() for each in guard._copies for tensor in each.contents.tensors.values()) == 501
+    assert sum(tensor.numel() for each in guard._rescuer._copies for tensor in each.contents.tensors.values()) == 501
 
 
 def test_in_a_trial_it_lets_a_run_diverge():

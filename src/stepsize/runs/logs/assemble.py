@@ -21,7 +21,7 @@ def assemble(
     name: str, table: Table, *, step: str | None, rate: str | None, loss: str | None, steps_per_epoch: int | None
 ) -> Run:
     """Make a run of a table. A column left as None is found by its name."""
-    table = replace(table, notes=list(table.notes))
+    table = replace(table, columns=dict(table.columns), notes=list(table.notes))
     if not table.columns:
         raise NothingLoggedError("Nothing has been logged yet.")
     rates = {column: _rates(table, column) for column in _rate_columns(table, rate)}
@@ -40,6 +40,8 @@ def assemble(
     resumes = clock.resumes(rates[leader.name], table.reopened) if leader else ()
     if not leader:
         table.notes.append(f"No column looks like a rate: name it with rate= (--rate). There are {table.listing()}.")
+    if not (training or validation):
+        table.notes.append(f"No column looks like a loss: name it with loss= (--loss). There are {table.listing()}.")
     if shift and not clock.lead:
         table.notes.append("The log numbers updates from 1. Its rates are placed one step earlier, counting from 0.")
     run = Run(
@@ -51,7 +53,8 @@ def assemble(
         },
         groups=groups,
         unit=clock.unit,
-        planned=table.planned,
+        planned=_planned(table, clock.unit),
+        has_reward=bool(columns.matches("reward", table.columns)),
         steps_per_epoch=clock.steps_per_epoch,
         resumes=tuple(replace(resume, step=resume.step - shift) for resume in resumes),
         notes=tuple(table.notes),
@@ -78,10 +81,32 @@ def _only(table: Table, role: str, found: list[str]) -> str | None:
     return found[0] if found else None
 
 
+def _step_column(table: Table) -> str | None:
+    """Choose among the columns that count steps. Those that never disagree are one clock under several names."""
+    found = columns.matches("step", table.columns)
+    if len(found) < 2:
+        return next(iter(found), None)
+    counts = {name: table.counts(name) for name in found}
+    first, *others = sorted(found, key=lambda name: (not counts[name].is_monotonic_increasing, -counts[name].nunique()))
+    for name in others:
+        shared = counts[first].index.intersection(counts[name].index)
+        if counts[name][shared].equals(counts[first][shared]):
+            table.columns[first] = counts[first] = counts[first].combine_first(counts[name])
+        else:
+            table.notes.append(f"The steps are those of {first!r}. For {name!r}, name it with step= (--step).")
+    return first
+
+
+def _planned(table: Table, unit: str) -> int | None:
+    """Return the length that the log states, as a setting or in every row."""
+    stated = (table.counts(name) for name in columns.matches("planned", table.columns) if unit == "update")
+    return table.planned or next((int(own.iloc[0]) for own in stated if own.nunique() == 1 and own.iloc[0] > 0), None)
+
+
 def _clock(table: Table, asked: str | None, steps_per_epoch: int | None) -> Clock:
     epoch = next(iter(columns.matches("epoch", table.columns)), None)
     if asked is None:
-        step = _only(table, "step", columns.matches("step", table.columns))
+        step = _step_column(table)
     else:
         step = ROW if asked == ROW else _named(table, "step", asked)
         if columns.matches("epoch", [step]):
@@ -91,6 +116,9 @@ def _clock(table: Table, asked: str | None, steps_per_epoch: int | None) -> Cloc
             f"No column looks like a step or an epoch: name it with step= (--step), or give {ROW!r} "
             f"if each row is one update. The columns are {table.listing()}."
         )
+    if step is None and not steps_per_epoch and (table.counts(str(epoch)) % 1).any():
+        table.notes.append("The log has only fractions of epochs, so each row counts as a step. Give steps_per_epoch=.")
+        step, epoch = ROW, None
     return Clock.of(table, step, epoch, steps_per_epoch)
 
 

@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterable
 from typing import Literal
 
-type Role = Literal["step", "epoch", "rate", "loss", "loss part", "validation", "run", "key", "value"]
+type Role = Literal[
+    "step", "epoch", "rate", "loss", "loss part", "validation", "planned", "reward", "run", "key", "value"
+]
 
 _LR = "(lr|learning ?rate)"
 _TRAIN = "(train|training|trn|tr)"
@@ -32,12 +34,16 @@ NAMES: dict[Role, tuple[str, ...]] = {
         rf"{_TRAIN} ?loss|loss {_TRAIN}|({_TRAIN} )?total loss",
         rf"({_TRAIN} )?(loss epoch|epoch loss)",
         rf"(?!.*\b({_VALID}|test|{_NOT_A_LOSS})\b)(.+ )?loss( .+)?",
+        rf"({_TRAIN} )?(cost|nll|objective|cross entropy|xent)",
     ),
     "loss part": (r"train (box|cls|dfl|obj|seg|sem|pose|kobj|rle|angle|giou|l1) loss",),  # Ultralytics
     "validation": (
         rf"(?!.*\b({_NOT_A_LOSS}|step)\b)(?=.*\b{_VALID}(\b|loss))(.+ )?({_VALID})?loss( .+)?",
         r"test ?loss|loss test",
+        rf"({_VALID}|test) (cost|nll|objective|cross entropy|xent)",
     ),
+    "planned": (r"(total|max|num train(ing)?|train) (steps|iters|iterations|updates)",),
+    "reward": (r"(.+ )?(rewards?|ep rew mean|episod\w+ returns?)( mean)?",),
     "run": (r"run( name| id)?|experiment|trial( id)?",),
     "key": (r"tag|key|metric( name)?",),
     "value": ("value",),

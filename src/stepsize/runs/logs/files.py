@@ -1,5 +1,6 @@
 """From a path to a table for each run that it holds."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
@@ -8,14 +9,17 @@ from pathlib import Path
 import pandas as pd
 
 from stepsize.runs.logs import columns
-from stepsize.runs.logs.delimited import read_delimited
-from stepsize.runs.logs.records import is_json, read_json
+from stepsize.runs.logs.formats import trackers
+from stepsize.runs.logs.formats.console import is_console, read_console
+from stepsize.runs.logs.formats.delimited import has_header, read_delimited
+from stepsize.runs.logs.formats.records import is_json, read_json
 from stepsize.runs.logs.table import Table, listing, plain_name
 
 LARGEST_TEXT = 2 * 10**9
 _MOST_RUNS = 1_000
 _USUAL_FILES = ("metrics.csv", "results.csv", "summary.csv")  # Lightning, Ultralytics, timm
 _TEXT_SUFFIXES = (".csv", ".tsv", ".jsonl")
+_CONSOLE_SUFFIXES = (".log", ".txt", ".out", ".db")
 
 
 def read_tables(path: Path, named: Collection[str], *, finished: bool = False) -> dict[str, Table]:
@@ -24,13 +28,36 @@ def read_tables(path: Path, named: Collection[str], *, finished: bool = False) -
         return _read_folder(path, named)
     if "tfevents" in path.name:
         return _read_events([path], path.parent)
-    table = read_table(path, named, finished=finished)
+    if path.suffix == ".wandb":
+        return trackers.read_wandb([path])
+    if trackers.is_database(path):
+        return trackers.read_mlflow_database(path)
+    text = _text_of(path)
+    is_printed = not (is_json(text) or has_header(text, named)) and is_console(text, named)
+    table = read_console(text, named) if is_printed else _named_by_its_file(_table_in(text, named, finished), path)
     runs = _side_by_side(table) or _one_below_another(table) or {".": table}
     return {name: _one_column_a_metric(table) for name, table in runs.items()}
 
 
 def read_table(path: Path, named: Collection[str], *, finished: bool) -> Table:
-    """Read a text file as one table."""
+    """Read a CSV or JSON file as one table."""
+    return _table_in(_text_of(path), named, finished)
+
+
+def _table_in(text: str, named: Collection[str], finished: bool) -> Table:
+    return read_json(text) if is_json(text) else read_delimited(text, named, finished=finished)
+
+
+def _named_by_its_file(table: Table, path: Path) -> Table:
+    """TensorBoard's download calls any tag `Value`, and names the file `run-NAME-tag-TAG.csv`."""
+    if [columns.words(name) for name in table.columns] == ["wall time", "step", "value"]:
+        tag = re.sub(r" \(\d+\)$", "", path.stem.rpartition("-tag-")[2])
+        _, (step, steps), (_, values) = table.columns.items()
+        return replace(table, columns={step: steps, plain_name(tag): values})
+    return table
+
+
+def _text_of(path: Path) -> str:
     if path.stat().st_size > LARGEST_TEXT:
         raise ValueError(f"The file is larger than the limit of {LARGEST_TEXT // 10**9} GB: keep every tenth row.")
     # A crash can leave zero bytes at the end, and the CSVLogger of Keras on Windows ends lines in CR CR LF.
@@ -39,11 +66,11 @@ def read_table(path: Path, named: Collection[str], *, finished: bool) -> Table:
         raise ValueError("This is not UTF-8 text. From a spreadsheet, save it as CSV UTF-8.")
     if not text or text.isspace():
         raise ValueError("The file is empty.")
-    return read_json(text) if is_json(text) else read_delimited(text, named, finished=finished)
+    return text
 
 
 def _read_events(files: list[Path], root: Path) -> dict[str, Table]:
-    from stepsize.runs.logs.events import read_events  # Only these files need TensorBoard.
+    from stepsize.runs.logs.formats.events import read_events  # Only these files need TensorBoard.
 
     if not (tables := read_events(files, root)):
         raise ValueError("The event files hold no scalars.")
@@ -51,6 +78,10 @@ def _read_events(files: list[Path], root: Path) -> dict[str, Table]:
 
 
 def _read_folder(folder: Path, named: Collection[str]) -> dict[str, Table]:
+    if runs := trackers.mlflow_runs(folder):
+        return trackers.read_mlflow_files(runs)
+    if files := [path for depth in ("", "*run-*/") for path in folder.glob(f"{depth}run-*.wandb")]:
+        return trackers.read_wandb(files)
     checkpoints = [path for path in folder.glob("checkpoint-*/trainer_state.json") if path.parent.name[11:].isdigit()]
     newest = sorted(checkpoints, key=lambda path: int(path.parent.name[11:]))[-1:]
     for path in (folder / "trainer_state.json", *newest, *(folder / name for name in _USUAL_FILES)):
@@ -66,7 +97,8 @@ def _read_folder(folder: Path, named: Collection[str]) -> dict[str, Table]:
             for name, table in read_tables(path, named).items()
         }
     files = sorted(folder.iterdir())
-    if len(texts := [path for path in files if path.suffix.lower() in _TEXT_SUFFIXES]) == 1:
+    texts = [path for path in files if path.suffix.lower() in _TEXT_SUFFIXES]
+    if len(texts := texts or [path for path in files if path.suffix.lower() in _CONSOLE_SUFFIXES]) == 1:
         return read_tables(texts[0], named)
     found = listing([plain_name(path.name) for path in texts or files])
     raise ValueError(f"The folder has no single log: name the file to read. It holds {found}.")

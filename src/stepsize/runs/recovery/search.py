@@ -7,7 +7,7 @@ import numpy as np
 
 from stepsize import schedules as ss
 from stepsize.runs.recovery.fits import Fit, error_of
-from stepsize.runs.recovery.templates import templates
+from stepsize.runs.recovery.templates import LENGTHS, Template, templates
 from stepsize.runs.recovery.trace import Trace
 
 TOLERANCE = 0.02
@@ -41,6 +41,22 @@ def recover(trace: Trace, planned: int | None = None) -> Recovery:
         if schedule and (error := error_of(schedule, trace)) <= TOLERANCE:
             return Recovery(schedule, error, fit)
     return Recovery(None, None, fit)
+
+
+def behind_epoch_rows(trace: Trace, planned: int | None) -> tuple[ss.Schedule, str] | None:
+    """Find the family behind rows that do not give the rate at their epoch's start. Return how they were read too."""
+    late = Trace(trace.steps[1:] - 1, trace.rates[1:]) if len(trace) > 3 and not trace.moves[0] else None
+    if late and (fit := _best_family(late, planned)):
+        return (
+            fit.schedule,
+            f"The logged rates lag an epoch, and were moved back. They then fit within {fit.error:.2%}.",
+        )
+    fit = _best_family(Trace(2 * trace.steps + 1, trace.rates), planned and 2 * planned)  # In half epochs.
+    if fit is None or {"k", "milestones"} & fit.values.keys():
+        return None
+    halved = {name: value / 2 if name in LENGTHS else value for name, value in fit.values.items()}
+    reading = f"Each row was read as its epoch's mean rate, and moved to its start. They fit within {fit.error:.2%}."
+    return Template(fit.template.family, {}, halved).build({}), reading
 
 
 def _best_family(trace: Trace, planned: int | None = None) -> Fit | None:

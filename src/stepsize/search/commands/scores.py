@@ -6,23 +6,14 @@ import shlex
 from collections import Counter, deque
 from dataclasses import dataclass
 
+from stepsize.runs.logs.pairs import CLOCK, COLOUR, DIGITS, NAMED, NAMES_SPLIT, NUMBER, SPLIT, VALUE, WORD_BEFORE
 from stepsize.schedules.arguments import unknown
 
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_DIGITS = r"(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
-_NUMBER = rf"[-+]?(?:{_DIGITS}|(?:nan|inf|infinity|null|none|na)\b)"
-# After a name: a quote, a separator or table rule, perhaps a wrapper such as `tensor(`, then the number.
-_VALUE = rf"""["']?(?: is)?[\s:=|│]+(?:[\w.]+\(\[?)?["']?(?P<value>{_NUMBER})"""
-_NAMED = re.compile(rf"(?<![\w/.-])(?P<name>[a-z][\w/.@-]{{0,60}}){_VALUE}", re.I)
-_LOSS = re.compile(rf"(?<![a-z])loss{_VALUE}", re.I)
-_CLOCK = re.compile(r"""(?<![\w-])(?:global_)?(step|iter|epoch)(?:ation)?["']?[\s:=\[(]*["']?(\d+\.?\d*)""", re.I)
+_LOSS = re.compile(rf"(?<![a-z])loss{VALUE}", re.I)
 
 # What stands before a value tells which quantity it is.
 _CONTEXT = 300
 _RANK = re.compile(r"(?<![a-z])(?:rank|process|worker|(?<=\[)gpu|(?<=\[)default)[\s:=#]*\d+\b(?![.%])", re.I)
-_SPLIT = re.compile(r"(?<![\w/])(train|val|eval|dev|test)(?:id|idation|uation|ing)?(?![\w/]| (?:fin|done|comp))", re.I)
-_NAMES_SPLIT = re.compile(r"(?<![a-z])(train|val|eval|dev|test)", re.I)
-_WORD_BEFORE = re.compile(r"(?<![\w=:.])([a-z][\w@-]*) $", re.I)
 _OTHER_WEIGHTS = re.compile(r"\b(ema|swa|teacher|student)\b", re.I)
 _FILLER = re.compile(
     r"final|last|current|initial|starting|untrained|baseline|done|finished|completed?|end|epoch|step|info|debug"
@@ -35,7 +26,7 @@ _BEST_SO_FAR = re.compile(
     re.I,
 )
 # What follows a value can be a rival to it: `50.0 (76.1)` and `0.3/0.4`.
-_RIVAL = re.compile(rf"%? ?(?:\( *(?=[\d.e-]+ *\))|/ ?)(?P<value>{_DIGITS})", re.I)
+_RIVAL = re.compile(rf"%? ?(?:\( *(?=[\d.e-]+ *\))|/ ?)(?P<value>{DIGITS})", re.I)
 _FRACTION = re.compile(r"(\d{1,18}) ?/ ?([1-9]\d{0,18}) ?\( *(\d+\.?\d*) ?%\)")
 
 _STALE_SHARE = 0.05
@@ -74,9 +65,9 @@ class _Candidate:
 
     def __str__(self) -> str:
         """The value, its line, and a pattern that would choose it."""
-        pieces = re.split(rf"((?i:{_RANK.pattern})|\s+|(?<![\w@.-])[-+]?{_DIGITS})", self.before[-80:])
+        pieces = re.split(rf"((?i:{_RANK.pattern})|\s+|(?<![\w@.-])[-+]?{DIGITS})", self.before[-80:])
         general = (
-            r"\s+" if piece.isspace() else r"\S+" if re.fullmatch(_NUMBER, piece) else re.escape(piece)
+            r"\s+" if piece.isspace() else r"\S+" if re.fullmatch(NUMBER, piece) else re.escape(piece)
             for piece in pieces
         )
         pattern = "^" * (self.start <= 80) + "".join(general) + r"([-+.\w]+)"
@@ -96,7 +87,7 @@ class ScoreReader:
         self._metric, self._pattern = metric, None if pattern is None else _compile(pattern)
         words = re.split(r"[_\s]+", (metric or "").strip().lower())
         self._first_word = words[0]
-        self._named = re.compile(rf"(?<![\w/.-]){'[_ ]'.join(map(re.escape, words))}{_VALUE}", re.I)
+        self._named = re.compile(rf"(?<![\w/.-]){'[_ ]'.join(map(re.escape, words))}{VALUE}", re.I)
         self._latest: dict[object, _Candidate] = {}
         self._best_so_far: dict[object, _Candidate] = {}
         self._same_moment: list[_Candidate] = []
@@ -109,11 +100,11 @@ class ScoreReader:
 
     def take(self, line: str, process: int = 0) -> None:
         """Read the next line, which `process` wrote."""
-        line = _COLOUR.sub("", line).rstrip()
+        line = COLOUR.sub("", line).rstrip()
         if not line:
             return
         self._recent.append(line[-2000:])
-        clock = {"epoch" if unit.lower() == "epoch" else "step": float(at) for unit, at in _CLOCK.findall(line)}
+        clock = {"epoch" if unit.lower() == "epoch" else "step": float(at) for unit, at in CLOCK.findall(line)}
         self._clock |= clock
         losses = [loss for loss in _LOSS.finditer(line) if "best" not in line[: loss.start()][-20:].lower()]
         if losses:
@@ -121,7 +112,7 @@ class ScoreReader:
         if self._take_scores(line, process):
             self._clock_at_score, self._trained_to, self._lost_since_score = dict(self._clock), {}, False
             self._later_lines = Counter(clock.keys())
-        elif losses and {split.lower() for split in _SPLIT.findall(line)} <= {"train"}:
+        elif losses and {split.lower() for split in SPLIT.findall(line)} <= {"train"}:
             self._trained_to |= clock
             self._later_lines.update(clock.keys())
 
@@ -133,7 +124,7 @@ class ScoreReader:
                 self._latest[None] = _Candidate(line, *matches[-1].span(1))
             return bool(matches)
         if self._metric is None:
-            is_number = re.fullmatch(rf"\s*{_NUMBER}", line, re.I) is not None
+            is_number = re.fullmatch(rf"\s*{NUMBER}", line, re.I) is not None
             self._latest = self._latest | {process: _Candidate(line, 0, len(line))} if is_number else {}
             return is_number
         found = False
@@ -146,7 +137,7 @@ class ScoreReader:
                 continue
             # Processes whose output a launcher passes on show only as lines that repeat the same step.
             earlier = self._latest.get(key)
-            repeats = earlier and earlier.before == candidate.before and _CLOCK.search(before) and "%" not in before
+            repeats = earlier and earlier.before == candidate.before and CLOCK.search(before) and "%" not in before
             self._same_moment = [*self._same_moment[-8:], earlier] if earlier and repeats else []
             self._latest[key], found = candidate, True
         return found
@@ -154,9 +145,9 @@ class ScoreReader:
     def _quantity(self, before: str) -> list[str]:
         """Return the words that set a value apart from others of the same name, such as `train` and `rank 1`."""
         marks = _RANK.findall(before)[:1] + _OTHER_WEIGHTS.findall(before)[-1:]
-        if not _NAMES_SPLIT.search(self._metric or ""):
-            marks += _SPLIT.findall(before)[-1:]
-            marks += [word for word in _WORD_BEFORE.findall(before) if not _FILLER.fullmatch(word)]
+        if not NAMES_SPLIT.search(self._metric or ""):
+            marks += SPLIT.findall(before)[-1:]
+            marks += [word for word in WORD_BEFORE.findall(before) if not _FILLER.fullmatch(word)]
         return [mark.lower() for mark in marks]
 
     @property
@@ -172,7 +163,7 @@ class ScoreReader:
         if not candidates:
             raise ScoreError(self._why_missing(source))
         for one in candidates:
-            if not re.fullmatch(_NUMBER, text := one.text, re.I):
+            if not re.fullmatch(NUMBER, text := one.text, re.I):
                 raise ScoreError(f"The pattern found {text!r:.80}, which is not a number: narrow its group.")
             if text.lstrip("+-").isdigit() and (comma := re.match(r",\d+", one.line[one.end :])):
                 raise ScoreError(
@@ -205,7 +196,7 @@ class ScoreReader:
     def _why_missing(self, source: str) -> str:
         if self._pattern:
             return f"{source} has no line that matches the pattern {self._pattern.pattern!r}."
-        names = list(dict.fromkeys(match["name"] for line in self._recent for match in _NAMED.finditer(line)))[-30:]
+        names = list(dict.fromkeys(match["name"] for line in self._recent for match in NAMED.finditer(line)))[-30:]
         if self._metric is None:
             return (
                 f"{source} does not end in a number: name the score with metric=. It has {', '.join(names) or 'none'}."

@@ -1,4 +1,4 @@
-"""The folder of a `fit`: the state that the search starts from, and the latest state of the run.
+"""Training states on disk, by the number of their update.
 
 Each process writes its own part as a safetensors file, with all that is no tensor as JSON in its header.
 """
@@ -20,6 +20,7 @@ from stepsize.trials import processes
 
 with needs("torch"):
     from safetensors import SafetensorError, safe_open
+    from safetensors.torch import load_file
 
 FORMAT = 1
 _EXTRA = "extra."
@@ -28,8 +29,8 @@ _EXTRA = "extra."
 class Checkpoints:
     """Saves and loads a training state by the number of its update."""
 
-    def __init__(self, folder: Path, state: State) -> None:
-        self._folder, self._state = folder, state
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._ending = f"-{processes.rank()}-of-{processes.count()}.safetensors"
         folder.mkdir(parents=True, exist_ok=True)
         if others := [path for path in folder.glob("state-*") if not path.stem.endswith(f"-of-{processes.count()}")]:
@@ -40,9 +41,9 @@ class Checkpoints:
         update = -int(largest(-max(self._updates(), default=-1)))
         return update if update >= 0 else None
 
-    def save(self, update: int, tensors: dict[str, Tensor], plain: Any) -> None:
+    def save(self, state: State, update: int, tensors: dict[str, Tensor], plain: Any) -> None:
         """Save the state, with some more of the run's. Of the earlier ones, only that of update 0 is kept."""
-        own, layout = self._state.read()
+        own, layout = state.read()
         own |= {_EXTRA + name: tensor for name, tensor in tensors.items()}
         copies = {name: each.detach().to_dense().to("cpu", copy=True).contiguous() for name, each in own.items()}
         header = {"stepsize_checkpoint": str(FORMAT), "layout": json.dumps(layout), "plain": json.dumps(plain)}
@@ -51,24 +52,28 @@ class Checkpoints:
         for earlier in set(self._updates()) - {0, update}:
             self._path(earlier).unlink()
 
-    def load(self, update: int) -> tuple[dict[str, Tensor], Any]:
-        """Put a saved state in place, and return what was saved with it."""
-        path = self._path(update)
+    def plain(self, update: int) -> Any:
+        """Return the plain values that were saved with a state."""
+        return json.loads(self._header(self._path(update))["plain"])
+
+    def load(self, state: State, update: int) -> dict[str, Tensor]:
+        """Put a saved state in place, and return the other tensors that were saved with it."""
+        header, tensors = self._header(path := self._path(update)), load_file(path)
+        for name, tensor in state.weights().items():
+            if name.startswith("model.") and tensors.get(name, torch.empty(0)).shape != local(tensor).shape:
+                raise ValueError(f"{path} is of another model, since {name} does not fit: choose another folder.")
+        state.write(Contents(tensors, json.loads(header["layout"])))
+        return {name.removeprefix(_EXTRA): tensor for name, tensor in tensors.items() if name.startswith(_EXTRA)}
+
+    def _header(self, path: Path) -> dict[str, str]:
         try:
             with safe_open(path, "pt") as file:
-                header, tensors = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                header: dict[str, str] = file.metadata() or {}
         except SafetensorError as error:
             raise ValueError(f"{path} is damaged ({error}): restore it, or delete it to lose its updates.") from None
         if (version := header.get("stepsize_checkpoint")) != str(FORMAT):
-            raise ValueError(
-                f"{path} has checkpoint format {version}, and this release reads {FORMAT}: upgrade stepsize."
-            )
-        for name, tensor in self._state.weights().items():
-            if name.startswith("model.") and tensors.get(name, torch.empty(0)).shape != local(tensor).shape:
-                raise ValueError(f"{path} is of another model, since {name} does not fit: choose another folder.")
-        self._state.write(Contents(tensors, json.loads(header["layout"])))
-        extra = {name.removeprefix(_EXTRA): tensor for name, tensor in tensors.items() if name.startswith(_EXTRA)}
-        return extra, json.loads(header["plain"])
+            raise ValueError(f"{path} has checkpoint format {version}, and this reads {FORMAT}: upgrade stepsize.")
+        return header
 
     def _path(self, update: int) -> Path:
         return self._folder / f"state-{update:09d}{self._ending}"

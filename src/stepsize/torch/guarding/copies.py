@@ -20,6 +20,11 @@ class Copy:
         self.update, self.contents, self._folder = -1, Contents({}, {}), folder
 
     @torch.no_grad()
+    def add(self, name: str, tensor: Tensor) -> None:
+        """Copy a weight that has not changed since this copy was taken."""
+        self.contents.tensors[name] = tensor.to("cpu", copy=True)
+
+    @torch.no_grad()
     def take(self, live: Contents, update: int) -> None:
         """Copy the live state."""
         self.update, room = -1, self.contents.tensors

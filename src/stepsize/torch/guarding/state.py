@@ -9,7 +9,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from stepsize.torch.scheduling.hooks import innermost
-from stepsize.torch.training.sharding import local
+from stepsize.torch.training.sharding import local, reshard
 
 _OF_THE_SCHEDULER = ("params", "param_names", "lr", "initial_lr")
 
@@ -28,18 +28,37 @@ class State:
         # ZeroRedundancyOptimizer keeps its share of the state in another optimizer.
         self._optimizers = [getattr(each, "optim", each) for each in map(innermost, optimizers)]
         self._model, self._scaler = model, scaler
+        reshard(model)
+        self._trained: dict[Tensor, str] = {}
+        self._frozen: list[Tensor] = []
+        self._groups = 0
+        self.newly_trained()
+        self._marked = {f"model.{name}" for name, buffer in model.named_buffers() if _holds_nan(buffer)}
+
+    def newly_trained(self) -> dict[str, Tensor]:
+        """Return the weights that were frozen until now. They count for good, since a GAN's loop toggles them."""
+        groups = sum(len(optimizer.param_groups) for optimizer in self._optimizers)
+        if groups == self._groups and not any(weight.requires_grad for weight in self._frozen):
+            return {}
+        names = {weight: f"model.{name}" for name, weight in self._model.named_parameters()}
+        held = [
+            (weight, each) for each in self._optimizers for group in each.param_groups for weight in group["params"]
+        ]
+        names = {weight: f"held.{number}" for number, (weight, _) in enumerate(held)} | names
+        trained = {weight for weight, each in held if weight in each.state} | {w for w in names if w.requires_grad}
+        new = {weight: name for weight, name in names.items() if weight in trained and weight not in self._trained}
+        self._trained.update(new.items())
+        self._groups, self._frozen = groups, [weight for weight, _ in held if weight not in self._trained]
+        return {name: local(weight) for weight, name in new.items()}
 
     def weights(self) -> dict[str, Tensor]:
-        """Return the tensors that the model and the optimizers train, and the buffers."""
-        named = {tensor: f"model.{name}" for name, tensor in self._model.named_parameters() if tensor.requires_grad}
-        held = (
-            tensor for optimizer in self._optimizers for group in optimizer.param_groups for tensor in group["params"]
-        )
-        for number, tensor in enumerate(held):
-            if tensor.requires_grad:
-                named.setdefault(tensor, f"held.{number}")
+        """Return the tensors that are trained, and the buffers."""
         buffers = {f"model.{name}": tensor for name, tensor in self._model.named_buffers()}
-        return {name: tensor for tensor, name in named.items()} | buffers
+        return {name: tensor for tensor, name in self._trained.items()} | buffers
+
+    def has_nan(self, tensors: Mapping[str, Tensor]) -> bool:
+        """Whether any of some tensors holds NaN, apart from buffers that did from the start, as a mark."""
+        return any(_holds_nan(tensor) for name, tensor in tensors.items() if name not in self._marked)
 
     def read(self) -> Contents:
         """Return the live tensors, which are not copies."""
@@ -79,10 +98,8 @@ class State:
             self._scaler.load_state_dict(contents.layout["scaler"])
 
 
-def has_nan(tensors: Mapping[str, Tensor]) -> bool:
-    """Whether any of some tensors holds NaN."""
-    dense = (each.coalesce().values() if each.is_sparse else each for each in map(local, tensors.values()))
-    return any(tensor.isnan().any() for tensor in dense)
+def _holds_nan(tensor: Tensor) -> bool:
+    return bool((tensor.coalesce().values() if tensor.is_sparse else local(tensor)).isnan().any())
 
 
 def _described(value: Any, name: str, tensors: dict[str, Tensor]) -> tuple[str, Any]:

@@ -252,12 +252,21 @@ class Scheduler(LRScheduler):
 
     # Called by a guard. Its cuts share the plateau's multiplier, so the saved state has the same keys as ever.
 
-    @property
-    def _multiplier(self) -> float:
-        return self._plateau_state.multiplier
+    def _length(self) -> tuple[int | None, int]:
+        """The run's updates, and those of its warm-up."""
+        schedules = {schedule for schedule, _ in self._rates}
+        return max(each.total or 0 for each in schedules) or None, max(each.warmup_steps for each in schedules)
+
+    def _planned_rates(self, updates: Any) -> Any:
+        """The rate, at some updates, of the group whose peak is the highest."""
+        schedule, ratio = max(self._rates, key=lambda pair: pair[1] * (pair[0].peak or 0))
+        return ratio * schedule(updates)
+
+    def _rates_at(self, updates: Any) -> Any:
+        return self._planned_rates(updates) * self._plateau_state.multiplier
 
     def _cut(self, factor: float) -> None:
-        self._plateau_state = self._plateau_state._replace(multiplier=self._multiplier * factor)
+        self._plateau_state = self._plateau_state._replace(multiplier=self._plateau_state.multiplier * factor)
         self._apply()
 
     # Called by the optimizers' attachments, and their checks of the pace

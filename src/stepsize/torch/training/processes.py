@@ -9,7 +9,8 @@ from torch import Tensor
 
 from stepsize.trials import processes
 
-_BLOCK = 16
+BLOCK = 16
+"""The losses that are read back from an accelerator at once."""
 
 
 @cache
@@ -64,7 +65,7 @@ class Readback:
         if loss.is_cpu and not self._waiting:
             return self._shared([loss.item()]) if self._is_shared else [loss.item()]
         self._waiting.append(loss.detach().reshape(()))
-        return self.flush() if len(self._waiting) >= _BLOCK else []
+        return self.flush() if len(self._waiting) >= BLOCK else []
 
     def flush(self) -> list[float]:
         """Return all that are not yet read."""

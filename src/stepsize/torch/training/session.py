@@ -3,7 +3,7 @@
 import math
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import islice
 from typing import Any
 
@@ -121,11 +121,14 @@ class Session:
     def evaluate(self, metric: str | None = None) -> float:
         """Return the score, the same in every process. Training cannot go on from here."""
         set_mode(self._optimizers, training=False)
-        total, weight = math.nan, 1  # The other processes wait for a number.
-        with suppress(TrialStopped), torch.no_grad(), self._watching(), self._asserts or _NOTHING:
-            total, weight = self._judged(self._score, metric)
-        sharding.reshard(self.loop.model)
-        return mean(total, weight)
+        try:
+            with torch.no_grad(), self._watching(), self._asserts or _NOTHING:
+                return mean(*self._judged(self._score, metric))
+        except TrialStopped as error:
+            with processes.owning_up_to(error):
+                return mean(math.nan)  # The other processes wait for a number.
+        finally:
+            sharding.reshard(self.loop.model)
 
     def _score(self, metric: str | None) -> tuple[float, int]:
         model = self.loop.model.eval()
@@ -148,8 +151,9 @@ class Session:
         """Return the loss on a batch. If the run has blown up in one process, it stops in all."""
         try:
             loss = self._judged(self._loss, batch)
-        except TrialStopped:
-            anywhere(True)
+        except TrialStopped as error:
+            with processes.owning_up_to(error):
+                anywhere(True)
             raise
         if self._is_shared and anywhere(False):
             raise TrialStopped("The run blew up in another process.")

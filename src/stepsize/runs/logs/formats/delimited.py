@@ -15,6 +15,8 @@ from stepsize.runs.logs.table import ABSENT, GROUPED, Table, plain_name
 
 _SEPARATORS = ",;\t| "
 _HEAD_LINES = 60
+_TITLE_LINES = 8
+_VALUE = re.compile(r"[\s:=]\[?[+-]?\d")
 _MOST_COLUMNS = 20_000
 _MOST_BROKEN_LINES = 0.02
 
@@ -47,6 +49,17 @@ def read_delimited(text: str, named: Collection[str], *, finished: bool) -> Tabl
         elif name:
             table.empty.append(name)
     return table
+
+
+def has_header(text: str, named: Collection[str]) -> bool:
+    """Whether a line near the top has cells that name a table's columns, whatever text its rows may hold."""
+    asked = set(map(columns.words, named))
+    rows = (_cells(line, mark) for line in text.split("\n", _TITLE_LINES)[:_TITLE_LINES] for mark in ",;\t")
+    return any(
+        sum(columns.is_known(name) or columns.words(name) in asked for name in names[:100] if not _VALUE.search(name))
+        > 1
+        for names in rows
+    )
 
 
 def _cells(line: str, separator: str) -> list[str]:

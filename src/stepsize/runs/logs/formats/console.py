@@ -1,0 +1,204 @@
+"""What a training program printed: lines of `name value` among any other text.
+
+Most lines repeat an earlier one's words with other numbers. So lines are grouped by their words, one of each group is
+read in full, and the others are read by where its numbers stand.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from stepsize.runs.logs import columns, pairs
+from stepsize.runs.logs.table import Table
+
+_SAMPLE = 200_000  # Characters at each end.
+_LONGEST_LINE = 4_000
+_MANY = 20  # Lines of a group.
+_FEWEST_LINES = 2
+_NO_WORDS = "0123456789.,+ #=>█▏▎▍▌▋▊▉━-"  # Numbers, spacing and progress bars.
+_VARYING = f"[{_NO_WORDS}]"
+_COUNT = r"\d[\d,]*"
+# A position such as `10/391` or `[ 10/391]`, which is no date, size or time.
+_COUNTER = re.compile(rf"(?<![\w/.:,-])(?P<value>{_COUNT}) ?/ *(?P<total>{_COUNT})(?![\w/.])")
+_EPOCH_OF_A_SPLIT = re.compile(r"\btrain: +(?P<value>\d+) \[", re.I)
+_QUALIFIERS = re.compile(
+    r"learning|global|total|loss|max|min|best|final|base|initial|peak|num|(?:lm|\w+)(?= loss)", re.I
+)
+_FILLERS = re.compile(r"info|debug|warning|the|with|and|avg|average|mean|current|running|batch|epoch|step|iter", re.I)
+_STEP, _STEPS, _EPOCH, _EPOCHS, _BATCH, _BATCHES = "step", "total steps", "epoch", "total epochs", "batch", "batches"
+_OF_THE_CLOCK = (_STEP, _STEPS, _EPOCH, _EPOCHS, _BATCH, _BATCHES)
+
+
+class _Field(NamedTuple):
+    name: str
+    start: int
+    end: int
+
+
+def is_console(text: str, named: Collection[str]) -> bool:
+    """Whether several lines near the start or the end name a loss or a rate with its value, or any three numbers."""
+    asked, found = set(map(columns.words, named)), 0
+    for line in _plain(text[:_SAMPLE] + text[_SAMPLE:][-_SAMPLE:]).split("\n"):
+        if re.search("[a-df-z]{2}", line, re.I):  # A row of numbers has at most an exponent.
+            names = {field.name for field in _fields(line)}
+            found += len(names) > 2 or any(_is_measured(name) or columns.words(name) in asked for name in names)
+        if found >= _FEWEST_LINES:
+            return True
+    return False
+
+
+def read_console(text: str, named: Collection[str]) -> Table:
+    """Read every named number, with a row for each line."""
+    lines = _plain(text).split("\n")
+    cells = _cells(lines)
+    asked = set(map(columns.words, named))
+    measured = [name for name in cells if _is_measured(name) or columns.words(name) in asked]
+    table = Table({}, planned=_stated_length(cells))
+    clock = _clock(cells, [cells[name].index for name in measured], table)
+    # The settings that a program prints first have names such as `learning_rate` too.
+    first = min((own.index[0] for own in clock.values() if len(own)), default=0)
+    others = {name: own.loc[first:] for name, own in cells.items() if name not in _OF_THE_CLOCK}
+    table.columns = clock | {name: own for name, own in others.items() if len(own) > 1 or name in asked}
+    return table
+
+
+def _plain(text: str) -> str:
+    return (pairs.COLOUR.sub("", text) if "\x1b" in text else text).replace("\b", "")
+
+
+@cache
+def _is_measured(name: str) -> bool:
+    return any(columns.matches(role, [name]) for role in ("loss", "validation", "rate"))
+
+
+def _fields(line: str) -> Iterator[_Field]:
+    """Yield the name and the place of each number of a line that has one."""
+    line = line[:_LONGEST_LINE]
+    splits = [(match.start(), match[1].lower()) for match in pairs.SPLIT.finditer(line)]
+
+    def split_before(position: int) -> str:
+        return next((split for start, split in reversed(splits) if start < position), "")
+
+    clocks = {match.start("value"): _EPOCH for match in _EPOCH_OF_A_SPLIT.finditer(line)}
+    clocks |= {m.start("value"): _EPOCH if m["unit"].lower() == "epoch" else _STEP for m in pairs.CLOCK.finditer(line)}
+    for match in _COUNTER.finditer(line):
+        name = clocks.pop(match.start(), _BATCH)
+        if name == _EPOCH or split_before(match.start()) in ("", "train"):  # Validation counts batches of its own.
+            yield _Field(name, *match.span("value"))
+            yield _Field({_EPOCH: _EPOCHS, _STEP: _STEPS, _BATCH: _BATCHES}[name], *match.span("total"))
+    for start, name in clocks.items():
+        if number := re.match(r"\d{1,3}(?:,\d{3})+\b|\d+(?:\.\d+)?", line[start:]):
+            yield _Field(name, start, start + number.end())
+    for match in pairs.NAMED.finditer(line):
+        if not (pairs.CLOCK.match(line, match.start()) or re.match(r"[:/]\d", line[match.end() :])):
+            yield _Field(_full_name(line, match, split_before(match.start())), *match.span("value"))
+
+
+def _full_name(line: str, match: re.Match[str], split: str) -> str:
+    """Return a name with the word before it, as in `learning rate`, and with its split, as in `val loss`."""
+    name = match["name"]
+    before = pairs.WORD_BEFORE.search(line[max(match.start() - 40, 0) : match.start()])
+    if before and not _FILLERS.fullmatch(before[1]) and _QUALIFIERS.match(f"{before[1]} {name}"):
+        name = f"{before[1]} {name}"
+    is_of_other_data = split not in ("", "train") and "loss" in name.lower() and not pairs.NAMES_SPLIT.search(name)
+    return f"{split} {name}" if is_of_other_data else name
+
+
+def _cells(lines: list[str]) -> dict[str, pd.Series[float]]:
+    words = "\n".join(lines).encode().translate(None, _NO_WORDS.encode()).split(b"\n")
+    groups, _ = pd.factorize(np.array(words, object))
+    order, every = np.argsort(groups, kind="stable"), np.array(lines, object)
+    pieces: defaultdict[str, list[pd.Series[float]]] = defaultdict(list)
+    singles: defaultdict[str, dict[int, float]] = defaultdict(dict)
+    for rows in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
+        if len(rows) >= _MANY:
+            rows = _read_alike(every[rows].tolist(), rows, pieces)
+        for row in rows.tolist():
+            for name, start, end in reversed([*_fields(lines[row])]):
+                singles[name][row] = _number(lines[row][start:end])
+    for name, own in singles.items():
+        pieces[name].append(pd.Series(own, dtype=float))
+    return {name: pd.concat(own).sort_index() for name, own in pieces.items()}
+
+
+def _read_alike(lines: list[str], rows: np.ndarray, pieces: dict[str, list[pd.Series[float]]]) -> np.ndarray:
+    """Read lines that have the same words by the first one's pattern. Return the rows that do not fit it."""
+    sample = lines[0]
+    fields = {field.name: field for field in reversed([*_fields(sample)])}
+    if not (places := sorted({field[1:] for field in fields.values()})):
+        return rows[:0]
+    pattern, position = "", 0
+    for start, end in places:
+        if start < position:
+            return rows
+        pattern += _loosely(sample[position:start]) + r"([-+\d.,]*\d(?:[eE][-+]?\d+)?|-?[a-zA-Z]+)"
+        position = end
+    found = re.findall(f"(?m)^(?:{pattern}|)()[^\n]*", "\n".join(lines))
+    by_place = list(zip(*found, strict=True))
+    fits = np.array(by_place[0], object) != ""
+    for name, field in fields.items():
+        texts = np.array(by_place[places.index(field[1:])], object)[fits]
+        try:
+            values = texts.astype(float)
+        except ValueError:
+            values = np.array([_number(text) for text in texts])
+        pieces[name].append(pd.Series(values, rows[fits]))
+    unfit: np.ndarray = rows[~fits]
+    return unfit
+
+
+def _loosely(text: str) -> str:
+    """Return a pattern for this text with any other numbers, spacing and progress in its bar."""
+    *parts, last = re.split(f"({_VARYING}+)", text)
+    patterns = [f"{_VARYING}*" if index % 2 else re.escape(part) for index, part in enumerate(parts)]
+    if parts and not last:  # What stands just before a value must not swallow its digits or its sign.
+        pieces = re.findall(r"\d+| +|.", parts[-1])
+        patterns[-1] = "".join(r"\d+" if x.isdigit() else " *" if x.isspace() else re.escape(x) for x in pieces)
+    return "".join(patterns) + re.escape(last)
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text.replace(",", ""))
+    except ValueError:  # Such as None.
+        return np.nan
+
+
+def _stated_length(cells: dict[str, pd.Series[float]]) -> int | None:
+    stated = [cells[name].iloc[-1] for name in columns.matches("planned", cells)]
+    return int(stated[0]) if stated and stated[0] > 0 else None
+
+
+def _clock(cells: dict[str, pd.Series[float]], measured: list[pd.Index], table: Table) -> dict[str, pd.Series[float]]:
+    """Give each line that measures something the step or the epoch that was printed with it, or last before it."""
+    rows = np.unique(np.concatenate([np.empty(0, int), *measured]))
+    empty = pd.Series(np.empty(0), np.empty(0, int))
+    name, total = (_STEP, _STEPS) if _STEP in cells else (_BATCH, _BATCHES)
+    counts, totals, epochs = (cells.get(each, empty) for each in (name, total, _EPOCH))
+    if name == _BATCH and len(totals):  # Other bars count shards, files or validation batches.
+        usual = totals.reindex(rows, method="ffill").mode()
+        counts, totals = (own[totals.isin(usual[:1])] for own in (counts, totals))
+    counts, totals, epochs = (own.reindex(rows, method="ffill").dropna() for own in (counts, totals, epochs))
+    both = counts.index.intersection(epochs.index)
+    new_epoch = np.diff(epochs[both]) > 0
+    if (
+        len(totals)
+        and new_epoch.any()
+        and not (epochs % 1).any()
+        and np.mean(np.diff(counts[both])[new_epoch] <= 0) > 0.5
+    ):
+        if counts.nunique() > 1:
+            per_epoch, first = totals.max(), min(epochs.min(), 1)
+            table.planned = int(per_epoch * cells[_EPOCHS].iloc[-1]) if _EPOCHS in cells else None
+            return {_STEP: (epochs[both] - first) * per_epoch + counts[both], _EPOCH: epochs}
+        counts = empty
+    if len(counts) and len(totals):
+        table.planned = int(totals.iloc[-1])
+    elif not len(counts):
+        table.planned = int(cells[_EPOCHS].iloc[-1]) if _EPOCHS in cells else None
+    return {name: own for name, own in ((_STEP, counts), (_EPOCH, epochs)) if len(own)}
