@@ -114,18 +114,6 @@ def pairs(option: str, texts: Iterable[str] | None) -> dict[str, str]:
     return found
 
 
-def amount(option: str, text: str) -> float:
-    """Read a number such as 5e10, 1,000 or 1.3B."""
-    from stepsize.schedules import arguments
-
-    digits = re.sub(r"[,_](?=\d{3}\b)", "", text.strip())
-    factor = arguments.SUFFIXES.get(digits[-1:].lower())
-    try:
-        return float(digits[:-1]) * factor if factor else float(digits)
-    except ValueError:
-        raise ValueError(f"{option} {text}: write a number, such as 1.3e9 or 1.3B.") from None
-
-
 def print_json(data: Any) -> None:
     """Print strict JSON, with null for NaN and infinity."""
     typer.echo(json.dumps(json.loads(json.dumps(data), parse_constant=lambda _: None), indent=2))

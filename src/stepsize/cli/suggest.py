@@ -8,6 +8,7 @@ import typer
 
 import stepsize as ss
 from stepsize.cli import common
+from stepsize.schedules.arguments import amount
 
 
 def suggest(
@@ -44,7 +45,7 @@ def suggest(
     with common.input_errors(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is no suggestion")
         asked = {"size": size, "tokens": tokens, "steps": steps, "epochs": epochs}
-        amounts = {name: common.amount(f"--{name}", text) for name, text in asked.items() if text is not None}
+        amounts = {name: amount(f"--{name}", text) for name, text in asked.items() if text is not None}
         settled = {name: _number_or_text(text) for name, text in common.pairs("--given", given).items()}
         columns = common.pairs("--column", column)
         found = ss.suggest(runs, **amounts, given=settled, metric=metric, maximize=maximize, columns=columns)
@@ -58,7 +59,7 @@ def suggest(
 
 def _number_or_text(text: str) -> float | str:
     try:
-        number = common.amount("", text)
+        number = amount("", text)
     except ValueError:
         return text
     return int(number) if number.is_integer() else number

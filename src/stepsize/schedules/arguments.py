@@ -6,6 +6,7 @@ spelt. Numbers may arrive as text, because YAML reads `3e-4` as a string.
 
 import difflib
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Annotated, Any
@@ -50,6 +51,16 @@ def positive(name: str, value: Any) -> float:
     if (result := number(name, value)) == 0:
         raise ValueError(f"{name}=0 must be above zero.")
     return result
+
+
+def amount(name: str, value: Any) -> float:
+    """Return a number, which may be written as 1,000 or 1.3B."""
+    digits = re.sub(r"[,_](?=\d{3}\b)", "", str(value).strip())
+    factor = SUFFIXES.get(digits[-1:].lower())
+    try:
+        return number(name, float(digits[:-1]) * factor if factor else float(digits))
+    except ValueError:
+        raise ValueError(f"{name} {value!s:.80}: write a number, such as 1.3e9 or 1.3B.") from None
 
 
 def count(name: str, value: Any) -> int:

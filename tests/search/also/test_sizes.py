@@ -153,7 +153,7 @@ def test_the_report_draws_the_way_up(tmp_path):
     ("options", "message"),
     [
         ({"sizes": ["small", "large"]}, "by a label"),
-        ({"sizes": {"small": "30M", "large": 1e9}}, "give their count"),
+        ({"sizes": {"small": None, "large": 1e9}}, "give their count"),
         ({"sizes": {"a": 1e6, "b": 1e6}}, "as many parameters"),
         ({"sizes": {n: 2**n for n in range(1, 14)}}, "at most 12"),
         ({"sizes": SIZES, "max_size": "bas"}, "did you mean 'base'"),

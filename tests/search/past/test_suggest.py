@@ -258,3 +258,42 @@ def test_the_command_line(tmp_path):
     assert (tmp_path / "plot.png").stat().st_size > 10_000
     assert CliRunner().invoke(app, ["suggest", str(path), "--size", "1e30"]).exit_code == 3
     assert "--column peak=NAME" in CliRunner().invoke(app, [*line, "--column", "x=peak"]).stderr
+
+
+def sweep(**columns):
+    peaks = 2.0 ** np.arange(-12, -5)
+    return pd.DataFrame({"lr": peaks, "steps": 1000, "loss": 3 + np.log2(peaks / 2**-9) ** 2 / 50, **columns})
+
+
+def test_amounts_may_be_written_with_a_suffix():
+    assert ss.suggest(table(60), size="1.6B", tokens="64B").target == {"size": SIZE, "tokens": TOKENS}
+
+
+def test_steps_turn_into_tokens_only_by_a_sequence_length():
+    with pytest.raises(ValueError, match="pass steps="):
+        ss.suggest(sweep(batch_size=32, train_samples=50_000), tokens=1e9)
+    runs = sweep(batch_size=32, max_seq_length=512)
+    assert ss.suggest(runs, tokens=3000 * 32 * 512).peak == ss.suggest(runs, steps=3000).peak
+
+
+@pytest.mark.parametrize("column", ["model_name_or_path", "dataset_name", "opt", "sched"])
+def test_runs_of_different_jobs_are_not_pooled(column):
+    tables = [sweep(**{column: kind}) for kind in ("this", "that")]
+    with pytest.raises(ValueError, match=f"differ in {column}"):
+        ss.suggest(pd.concat(tables))
+    if "model" not in column:
+        with pytest.raises(ValueError, match=f"differ in {column}"):
+            ss.suggest(tables)
+
+
+def test_a_gentle_run_without_a_score_did_not_diverge():
+    runs = sweep()
+    runs.loc[[0, 6], "loss"] = None
+    found = ss.suggest(runs)
+    assert (found.runs, "taken to have diverged: 1." in str(found), 2**-10 < found.peak < 2**-8) == (6, True, True)
+
+
+def test_a_table_keeps_its_own_direction_when_it_starts_a_search():
+    runs = sweep().rename(columns={"loss": "accuracy"})
+    runs["accuracy"] = [f"{100 - 10 * loss:.2f}%" for loss in runs["accuracy"]]
+    assert ss.Search(1000, past=runs, maximize=False).settings.past.octave == pytest.approx(-9, abs=0.7)

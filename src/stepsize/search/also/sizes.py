@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
+from stepsize.schedules.arguments import amount
+
 MOST_SIZES = 12
 type Sizes = Mapping[Any, float]
 """Counts of parameters, by any labels."""
@@ -31,6 +33,7 @@ def read_sizes(given: Sizes | None) -> tuple[Size, ...]:
         raise ValueError(
             f"A search takes at most {MOST_SIZES} sizes, and these are {len(given)}: three or four will do."
         )
+    given = {label: amount(f"sizes[{label!r}]", n) if isinstance(n, str) else n for label, n in given.items()}
     for label, count in given.items():
         if isinstance(count, bool) or not (isinstance(count, numbers.Real) and 1 <= float(count) < math.inf):
             raise ValueError(f"The size {label!r:.80} has {count!r:.80} parameters: give their count, such as 1.3e9.")

@@ -30,7 +30,12 @@ _NAMES = {
         r"value( \w+)?|values 0|score|objective",
     ),
     "size": (rf"(model )?(size|{_COUNT}(param(eter)?s|param(eter)? count))", r"non ?embedding param(eter)?s|n"),
-    "tokens": (rf"{_COUNT}(tokens|samples|examples)|d", r"(.+ )?(tokens seen|total tokens|consumed tokens)"),
+    # Trainer's `train_samples` is the size of the data set, and no length.
+    "tokens": (
+        rf"{_COUNT}tokens|(total )?(samples|examples)",
+        r"(.+ )?((tokens|samples) seen|(total|consumed) tokens)",
+    ),
+    "sequence": (r"(max )?(seq(uence)?|context|block) (len(gth)?|size)",),
     "steps": (rf"{_COUNT}(steps|iters|iterations|updates)",),
     "epochs": (rf"{_COUNT}epochs",),
     "reached": (r"(\w+ )?global step",),
@@ -47,7 +52,7 @@ _NO_SETTINGS = re.compile(
     r"(\w+_)?(seed|id|number|rank|workers|fold)|(train|eval|val)_\w+|(log|save|eval)\w*_(steps|\w+val)"
 )
 _KINDS = re.compile(
-    r"optim(izer)?( name)?|model( name| type)?|arch(itecture)?|data ?set|task|(lr )?schedule(r)?( type)?"
+    r"(opt(im(i[sz]er)?)?|model|arch(itecture)?|backbone|data ?set|task|(lr )?sched(uler?)?)( name( or path)?| type)?"
 )
 ROLES = ("peak", "score", "size", "tokens", "steps", "epochs", "batch_size", "state")
 
@@ -61,6 +66,8 @@ def find(role: str, names: Iterable[str]) -> str | None:
     """Return the column that fits a role best. What was set comes before what was logged under the same name."""
     spelt = {name: bare(name).replace("_", " ") for name in names if not re.search(r" \(\d+\)$", name)}
     tiers = [[name for name, text in spelt.items() if re.fullmatch(pattern, text)] for pattern in _NAMES[role]]
+    if role == "tokens" and "n" in spelt.values():  # As in scaling laws. Alone, `d` is more often a width.
+        tiers.append([name for name, text in spelt.items() if text == "d"])
     if role == "score":
         scores = [name for name, text in spelt.items() if named_direction(text) is not None]
         tiers += [[name for name in scores if re.search(rf"\b{_VALID}", spelt[name])], scores]

@@ -85,19 +85,17 @@ class Coordinates:
     def length_of(self, length: Length, point: Floats) -> float:
         """Return a length in tokens, steps or epochs as a coordinate, at a point's batch size."""
         name, amount = length
-        if name in self._table:
-            own = np.log2(self._table[name]) + self._updates_to_samples(self.points.T, name)
-            offset = float(np.median(self.points[:, LENGTH] - own))
-        elif "batch_size" in self._table and "epochs" not in (name, self.length):
-            offset = 0 if self.batch else math.log2(self._table["batch_size"][0]) * (1 if name == "steps" else -1)
-        else:
+        if name not in self._table:
             raise ValueError(f"The runs give their length in {self.length}, and not in {name}: pass {self.length}=.")
+        own = np.log2(self._table[name]) + self._updates_to_samples(self.points.T, name)
+        offset = float(np.median(self.points[:, LENGTH] - own))
         return math.log2(amount) + offset + float(self._updates_to_samples(point, name))
 
     def place_of(self, point: Floats) -> dict[str, float]:
         """Return a point's size and length as the table gives them."""
         octaves = {"size": point[SIZE], self.length: point[LENGTH] - self._updates_to_samples(point, self.length)}
-        return {name: float(f"{2**octave:.4g}") for name, octave in octaves.items() if name and name in self._table}
+        place = {name: float(f"{2**octave:.4g}") for name, octave in octaves.items() if name and name in self._table}
+        return place | ({"steps": max(round(place["steps"]), 1)} if "steps" in place else {})
 
     def run_at(self, point: Floats) -> dict[str, float]:
         """Return all the numbers of a run."""

@@ -1,6 +1,7 @@
 """A suggestion from a table of runs, by the law that they share."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -17,6 +18,7 @@ from stepsize.search.past.suggestion import Length, Suggestion, on_the_prior
 from stepsize.search.settings import rounded
 
 _FARTHEST_UNTRIED = 1.0  # Octaves beyond the values of a setting that runs have had.
+_HIGHEST_CHANCE = 0.8
 _CLEAR_ODDS = 3.0
 _VARIED = 0.25  # Octaves.
 _SIGNED_SCALE = 20  # A signed score's spread counts as a part in so many of a loss.
@@ -42,6 +44,9 @@ class Reading:
             column: scales[column].position(given[scales[column].name]).item() for column in scales - self._free.keys()
         }
         lows, highs = self._points.min(0) - _FARTHEST_UNTRIED, self._points.max(0) + _FARTHEST_UNTRIED
+        for column, scale in scales.items():
+            if re.search("dropout|smoothing", scale.name):
+                highs[column] = max(min(highs[column], scale.position(_HIGHEST_CHANCE)), self._points[:, column].max())
         # Only the batch size follows a law well enough to be carried past all that was tried.
         bounds = {column: (lows[column], highs[column]) for column in scales}
         self._adviser = Adviser(self._law, held, bounds | {coordinates.batch or 0: (0, np.inf)})
@@ -117,8 +122,6 @@ class Reading:
                 yield on_the_prior(name)
         if length and not coordinates.length:
             yield "The runs do not give their length, so they were taken to be as long as the new one."
-        elif length and length.name not in self._runs.frame:
-            yield "Tokens were taken to be steps × batch_size."
 
     def _trend(self, point: Floats) -> Trend | None:
         if not (spans := self._spans(point)):

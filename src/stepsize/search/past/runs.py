@@ -17,6 +17,7 @@ MOST_RUNS = 1_000_000
 LENGTHS = ("tokens", "steps", "epochs")
 _DIVERGED = r"(?i).*\b(diverge[ds]?|blew up|nan|inf(inity)?)\b.*"
 _UNFINISHED = r"(?i).*(crash|fail|kill|running|prune|wait|pend|schedul|stop|cancel|preempt|timeout|oom|error|unfin).*"
+_TOKENS_A_BATCH = 2**15  # A batch size of at least this counts tokens, not sequences.
 _NEARLY = 0.98  # Of its planned length, for a run to count as finished.
 
 
@@ -30,12 +31,14 @@ class Runs:
         settings: The names of the columns that hold other settings.
         metric: The score's name.
         notes: What was left out or assumed.
+        kinds: The optimizer, data set and the like, where the table names them.
     """
 
     frame: pd.DataFrame
     settings: list[str]
     metric: str
     notes: list[str] = field(default_factory=list)
+    kinds: dict[str, str] = field(default_factory=dict)
 
 
 def read_runs(table: Table, named: Mapping[str, str], given: Mapping[str, Any]) -> Runs:
@@ -44,7 +47,7 @@ def read_runs(table: Table, named: Mapping[str, str], given: Mapping[str, Any]) 
     if empty := [name for name in roles.values() if name not in table.columns]:
         raise ValueError(f"The column {empty[0]!r} is empty.")
     usable = [name for name in table.columns if name not in roles.values() and not _is_switched_off(table, name)]
-    for role in (*columns.ROLES, "reached", "accumulate"):
+    for role in (*columns.ROLES, "reached", "accumulate", "sequence"):
         if role not in roles and (found := columns.find(role, usable)):
             roles[role] = found
     if not table.columns:
@@ -61,12 +64,24 @@ def read_runs(table: Table, named: Mapping[str, str], given: Mapping[str, Any]) 
     frame = pd.DataFrame({role: _amounts(table, name) for role, name in numeric.items()}).reindex(rows)
     frame = _chosen(frame, table, {name: value for name, value in given.items() if isinstance(value, str)})
     frame = _finished(frame, table, roles, notes)
-    _check_one_kind(frame, table)
+    kinds = _one_kind(frame, table)
     if "accumulate" in frame and "batch_size" in frame and re.search("device|gpu|micro", roles["batch_size"]):
         frame["batch_size"] *= frame["accumulate"].fillna(1)
-    frame = _complete(frame.drop(columns=["accumulate", "reached"], errors="ignore"), notes)
+    frame = _in_both_units(frame)
+    frame = _complete(frame.drop(columns=["accumulate", "reached", "sequence"], errors="ignore"), notes)
     settings = _settings(frame, [*named, *given], notes)
-    return Runs(frame.astype(float), settings, roles["score"], notes)
+    return Runs(frame.astype(float), settings, roles["score"], notes, kinds)
+
+
+def _in_both_units(frame: pd.DataFrame) -> pd.DataFrame:
+    """Add the length in steps or in tokens, where the tokens of an update are known."""
+    if "batch_size" not in frame:
+        return frame
+    batch = frame["batch_size"]
+    tokens = batch.where(batch >= _TOKENS_A_BATCH, batch * frame.get("sequence", np.nan))
+    if "tokens" in frame and "steps" not in frame:
+        return frame.assign(steps=frame["tokens"] / tokens)
+    return frame.assign(tokens=frame["steps"] * tokens) if "steps" in frame and "tokens" not in frame else frame
 
 
 def _is_switched_off(table: Table, name: str) -> bool:
@@ -106,21 +121,31 @@ def _finished(frame: pd.DataFrame, table: Table, roles: Mapping[str, str], notes
     """Add the scores, and leave out runs that stopped early for any other reason than divergence."""
     name, written = roles["score"], _text(table, roles["score"], frame.index)
     is_word = written.str.fullmatch(r"[^\W\d_][^\d(]*") | written.str.fullmatch(_DIVERGED)
-    scores = Table({name: table.columns[name].reindex(written.index[~is_word]).dropna()}, table.decimal).numbers(name)
+    cells = table.columns[name].reindex(written.index[~is_word]).dropna()
+    if written.str.endswith("%").any():
+        cells = cells.astype(str).str.rstrip("% ")
+    scores = Table({name: cells}, table.decimal).numbers(name)
     scores = scores.reindex(frame.index).replace([np.inf, -np.inf], np.nan)
     state = _text(table, roles["state"], frame.index) if "state" in roles else pd.Series("", frame.index)
     diverged = written.str.fullmatch(_DIVERGED) | state.str.fullmatch(_DIVERGED)
-    ended = ~is_word & ~state.str.fullmatch(_UNFINISHED)
+    # Trackers export NaN as an empty cell, but a run at a gentle peak is more likely not to have been scored.
+    is_gentle = frame["peak"] < frame["peak"][scores.notna()].median()
+    ended = ~is_word & ~state.str.fullmatch(_UNFINISHED) & ~(is_gentle & (written == ""))
     if "reached" in frame and "steps" in frame:
         ended &= ~(frame["reached"] < _NEARLY * frame["steps"])
     elif "reached" in frame:
         frame = frame.assign(steps=frame["reached"].mask(diverged))
     if left_out := int((~(ended | diverged)).sum()):
         notes.append(f"Runs that did not finish were left out: {left_out:,}.")
-    return frame.assign(score=scores.mask(diverged))[ended | diverged]
+    if unscored := int((ended & ~diverged & (written == "")).sum()):
+        notes.append(f"Runs that ended without a score were taken to have diverged: {unscored:,}.")
+    kept: pd.DataFrame = frame.assign(score=scores.mask(diverged))[ended | diverged]
+    return kept
 
 
-def _check_one_kind(frame: pd.DataFrame, table: Table) -> None:
+def _one_kind(frame: pd.DataFrame, table: Table) -> dict[str, str]:
+    """Return what kind of job the runs are, having checked that it is one."""
+    found = {}
     for name in filter(columns.is_kind, table.columns):
         cells = _text(table, name, frame.index).str.casefold()
         kinds = sorted(set(cells) - {""})
@@ -130,11 +155,16 @@ def _check_one_kind(frame: pd.DataFrame, table: Table) -> None:
                 f"The runs differ in {name} ({listing(kinds)}), and so in their best peaks: "
                 f"choose with given={{{columns.bare(name)!r}: {kinds[0]!r:.80}}}."
             )
+        if kinds and not names_the_size:
+            found[columns.bare(name)] = kinds[0]
+    return found
 
 
 def _complete(frame: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
     """Leave out runs that lack a number which they are placed by. A setting that is missing was at its default."""
     frame = frame.drop(columns=[name for name in frame if name != "score" and not frame[name].count()])
+    if "peak" in frame and (frame["peak"] < 0).any():
+        raise ValueError("Some learning rates are negative: give the rates themselves, and not their logarithms.")
     lengths = [name for name in LENGTHS if name in frame]
     length = max(lengths, key=lambda name: frame[name].count(), default=None)
     needed = [name for name in ("peak", "size", length, "batch_size") if name and name in frame]

@@ -49,7 +49,8 @@ class Sources:
             contents = file.read(path)
             self.searches.append(conclude(contents.settings, list(contents.trials.values())))
         elif path.is_dir() and (journals := [each for each in sorted(path.iterdir()) if file.is_journal(each)]):
-            self.add(journals)
+            (found := Sources()).add(journals)
+            self.searches += [search for search in found.searches if search.conclusive] or found.searches
         else:
             try:
                 self.tables.append(_of_logs(path) if path.is_dir() else read_table(path, named, finished=True))

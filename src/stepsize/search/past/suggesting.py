@@ -4,11 +4,13 @@ import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 import pandas as pd
 
 from stepsize.schedules import arguments
+from stepsize.search.judging.direction import named_direction
 from stepsize.search.past import from_searches
 from stepsize.search.past.from_runs import Reading
 from stepsize.search.past.runs import Runs, read_runs
@@ -18,14 +20,15 @@ from stepsize.search.settings import Past, Settings
 
 _WIDEST = 30  # The ratio of an interval's ends, beyond which it is no answer.
 _NINE_IN_TEN = 3.29  # Standard deviations.
+_BY_BATCH = 0.5  # The power of the batch size that the best peak follows.
 _ANOTHER_JOB = 0.5  # Octaves by which the best peaks of two similar jobs differ.
 
 
 def suggest(
     runs: Any,
     *,
-    size: float | None = None,
-    tokens: float | None = None,
+    size: float | str | None = None,
+    tokens: float | str | None = None,
     steps: float | None = None,
     epochs: float | None = None,
     given: Mapping[str, float | str] | None = None,
@@ -38,7 +41,7 @@ def suggest(
     Args:
         runs: A table with a row for each run, as a CSV or JSON file, a data frame or dicts; a folder of training logs;
             a search's result or journal; or a list of these.
-        size: The new model's parameters. Left out, like the length, it is that of the costliest run.
+        size: The new model's parameters, as `1.3e9` or `"1.3B"`. It and the length default to the costliest run's.
         tokens: The new run's length in tokens or samples.
         steps: The same in updates.
         epochs: The same in epochs.
@@ -56,30 +59,35 @@ def suggest(
         True
     """
     lengths = {"tokens": tokens, "steps": steps, "epochs": epochs}
-    asked = [Length(name, arguments.positive(name, amount)) for name, amount in lengths.items() if amount is not None]
+    asked = [Length(name, _count(name, amount)) for name, amount in lengths.items() if amount is not None]
     if asked[1:]:
         raise ValueError(f"Give the new run's length once: as {asked[0].name}= or as {asked[1].name}=.")
     named = dict(columns or {}) | ({"score": metric} if metric else {})
     (sources := Sources()).add(runs, named.values())
-    size = None if size is None else arguments.positive("size", size)
+    size = None if size is None else _count("size", size)
     suggestion = _suggest(sources, size, next(iter(asked), None), dict(given or {}), named, maximize)
     if not suggestion.conclusive:
         warnings.warn(f"There is no suggestion: {suggestion.reason}", stacklevel=2)
     return suggestion
 
 
-def head_start(past: Any, settings: Settings) -> Past:
-    """Return what some runs, or a suggestion from them, say of a search's full run."""
+def head_start(past: Any, settings: Settings) -> Past | None:
+    """Return what some runs, or a suggestion from them, say of a search's full run, if anything."""
     if not isinstance(past, Suggestion):
         (sources := Sources()).add(past)
         size = settings.sizes[-1].parameters if settings.sizes else None
         length = Length("epochs" if settings.counts_epochs else "steps", settings.steps)
         past = _for_a_search(sources, size, length, settings)
     if not (past.peak and past.interval):
-        raise ValueError(f"The past runs give no head start: {past.reason} Leave out past=.")
+        warnings.warn(f"The search starts without the past runs: {past.reason}", stacklevel=4)
+        return None
     doubt = math.hypot(math.log2(past.interval[1] / past.interval[0]) / _NINE_IN_TEN, _ANOTHER_JOB)
     values = {name: past.values[name] for name in settings.today if name in past.values}
     return Past(math.log2(past.peak), doubt, past.early_octave, values)
+
+
+def _count(name: str, value: float | str) -> float:
+    return arguments.positive(name, arguments.amount(name, value))
 
 
 def _for_a_search(sources: Sources, size: float | None, length: Length, settings: Settings) -> Suggestion:
@@ -93,12 +101,20 @@ def _for_a_search(sources: Sources, size: float | None, length: Length, settings
         raise ValueError("The past runs are of several sizes: give this model's, as in sizes={'mine': 1.2e8}.")
     if "epochs" in runs.frame and settings.steps_per_epoch and length.name not in runs.frame:
         length = Length("epochs", settings.steps / settings.steps_per_epoch)
-    size, today = (
-        size if "size" in runs.frame else None,
-        {name: x for name, x in settings.today.items() if name in runs.settings},
-    )
-    found = _supported(Reading(runs, today, settings.maximize).suggest(size, length))
-    return replace(found, values=Reading(runs, {}, settings.maximize).suggest(size, length).values) if today else found
+    if "tokens" in runs.frame and length.name not in runs.frame:
+        raise ValueError(
+            f"The past runs count tokens, and the search {length.name}: add a column called {length.name}, or give "
+            "the search the answer for its length, as in past=ss.suggest(runs, tokens=1e10)."
+        )
+    size = size if "size" in runs.frame else None
+    today = {name: x for name, x in settings.today.items() if name in runs.settings}
+    # The table's score need not be the search's.
+    maximize = settings.maximize if (named := named_direction(runs.metric)) is None else named
+    found = _supported(Reading(runs, today, maximize).suggest(size, length))
+    if found.interval and "batch_size" in found.intervals:  # The job's own is not known, and may be any of theirs.
+        ratio = (runs.frame["batch_size"].max() / runs.frame["batch_size"].min()) ** (_BY_BATCH / 2)
+        found = replace(found, interval=(found.interval[0] / ratio, found.interval[1] * ratio))
+    return replace(found, values=Reading(runs, {}, maximize).suggest(size, length).values) if today else found
 
 
 def _suggest(
@@ -134,6 +150,11 @@ def _suggest(
 def _joined(sources: Sources, named: Mapping[str, str], given: Mapping[str, float | str]) -> Runs:
     """Read all tables and searches as one table, of the columns that they share."""
     parts = [read_runs(table, named, given) for table in sources.tables]
+    for first, other in combinations(parts, 2):
+        if differing := [name for name, kind in first.kinds.items() if other.kinds.get(name, kind) != kind]:
+            raise ValueError(f"The tables differ in {differing[0]}, and so in their best peaks: give those of one job.")
+        if {named_direction(first.metric), named_direction(other.metric)} >= {True, False}:
+            raise ValueError(f"{first.metric!r} and {other.metric!r} do not compare: give tables with one score.")
     parts += [read_runs(longest_trials(search), {}, {}) for search in sources.searches]
     frame = pd.concat([part.frame for part in parts], join="inner", ignore_index=True)
     for needed in (("size",), ("tokens", "steps", "epochs")):
