@@ -55,3 +55,13 @@ def test_only_the_best_full_length_trial_keeps_its_files(sign, tmp_path, monkeyp
     best = min((trial for trial in result.trials if trial.steps == 1000), key=lambda trial: sign * trial.score)
     assert [path.read_text() for path in tmp_path.rglob("model")] == [repr(best.peak)]
     assert (result.kept.trial, str(result.kept.folder) in str(result)) == (best, True)
+
+
+def test_a_full_run_that_crashed_is_run_again_without_a_new_search_and_one_that_diverged_fails(tune, monkeypatch):
+    ending = "if out.name == 'run':\n    print('nan')\n    sys.exit(int(__import__('os').environ['CODE']))\n"
+    Path("train.py").write_text(SCRIPT + ending)
+    monkeypatch.setenv("CODE", "1")
+    assert "exit code 1" in tune().stderr
+    monkeypatch.setenv("CODE", "0")
+    again = tune("--force")
+    assert (again.exit_code, "Reusing" in again.stderr, "full run diverged" in again.stderr) == (1, True, True)

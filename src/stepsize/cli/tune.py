@@ -13,6 +13,7 @@ import typer
 import stepsize as ss
 from stepsize.cli import common, full_run, running
 from stepsize.cli.report import print_result
+from stepsize.schedules.arguments import amount
 
 if TYPE_CHECKING:
     from stepsize.search import Command, Setting, TuneResult
@@ -86,6 +87,10 @@ def tune(
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="Save the schedule here (.json, .toml, .yaml)."),
     ] = None,
+    log_to: Annotated[
+        list[str] | None, typer.Option(metavar="TRACKER[:PLACE]", help="Log trials to wandb, mlflow or tensorboard.")
+    ] = None,
+    show_output: Annotated[bool, typer.Option("--show-output", help="Show what the trials print.")] = False,
     report: running.Report = None,
     plot: common.Plot = None,
     as_json: common.Json = False,
@@ -125,10 +130,12 @@ def tune(
         recipes = [common.read_schedule(text).over(total, steps_per_epoch=epoch) for text in schedule or ()]
         options: dict[str, Any] = {"pattern": pattern, "writes_nothing": writes_nothing, "unwatched": unwatched or ()}
         others = _read_also(also or ())
-        sizes = {label: common.amount("--size", text) for label, text in common.pairs("--size", size).items()}
+        sizes = {label: amount("--size", text) for label, text in common.pairs("--size", size).items()}
         command = ss.Command(target, metric, result_file, trial_timeout, also=others, **options) if target[1:] else None
     if command and len(sizes) > 1 and "size" not in command.placeholders:
         common.fail("The command has no {size}, so every trial would train the same model.")
+    if command and not sizes and any(word.rpartition("=")[2] == "{size}" for word in target):
+        common.fail("The command takes {size}: give each model with --size LABEL=PARAMETERS.")
     if command:
         _check_command(command, bool(epochs), steps_per_epoch, len(recipes), (workers or 1) > 1 or ray is not None)
     elif result_file or pattern or trial_timeout != _WEEK:
@@ -162,13 +169,14 @@ def tune(
         executor = None if ray is None else stack.enter_context(ss.RayExecutor(ray or None, cpus=cpus, gpus=gpus))
         search: Callable[..., Any] = partial(
             ss.tune, train, total, budget, seed, workers=workers, executor=executor, retries=retries,
-            time_limit=time_limit, same_job=same_job, progress=True, **settings,
+            time_limit=time_limit, same_job=same_job, progress=True, show_output=show_output, log_to=log_to or (),
+            **settings,
         )  # fmt: skip
         if journal or no_journal:
             result = _recorded(search, journal)
         else:
             stem = _journal_stem(target, train, [total, {"seed": seed, **settings}])
-            result, journal = _resume_or_start(search, stem)
+            result, journal = _resume_or_start(search, stem, run)
     # A command that takes only the peak follows a schedule of its own, which a schedule file would misstate.
     if journal and not output and (not command or "schedule" in command.placeholders):
         output = Path(f"{journal}.schedule.json")
@@ -182,7 +190,7 @@ def tune(
     if not result.conclusive:
         raise typer.Exit(common.Exit.NO_ANSWER)
     if run:
-        full_run.run(result, train, out, quiet_stdout=as_json)
+        full_run.run(result, train, out, journal, quiet_stdout=as_json)
 
 
 def _read_also(texts: Sequence[str]) -> dict[str, Setting | None]:
@@ -241,8 +249,8 @@ def _recorded(search: Callable[..., TuneResult], journal: Path | None) -> TuneRe
     return search(journal=journal)
 
 
-def _resume_or_start(search: Callable[..., TuneResult], stem: str) -> tuple[TuneResult, Path]:
-    """Go on with the job's last search if it is unfinished and still holds. Otherwise start afresh."""
+def _resume_or_start(search: Callable[..., TuneResult], stem: str, run: bool) -> tuple[TuneResult, Path]:
+    """Go on with the job's last search if it, or its full run, is unfinished and still holds. Or start afresh."""
     from stepsize.search.commands.watch import make_home
     from stepsize.search.journal import file
 
@@ -251,7 +259,7 @@ def _resume_or_start(search: Callable[..., TuneResult], stem: str) -> tuple[Tune
     newest = max((int(number) for number in numbers if number.isdecimal()), default=0)
     last, fresh = (home / f"{stem}-{number}.jsonl" for number in (newest, newest + 1))
     try:
-        is_unfinished = last.exists() and not file.read(last).finished
+        is_unfinished = last.exists() and (not file.read(last).finished or (run and full_run.mark(last).exists()))
     except file.JournalError:
         is_unfinished = False
     if is_unfinished:

@@ -9,7 +9,7 @@ import jinja2
 from markupsafe import Markup
 from matplotlib.axes import Axes
 
-from stepsize.report.carrying import draw_trend
+from stepsize.report.carrying import draw_fitted, draw_trend
 from stepsize.report.tuning import by_rung, draw_curves, draw_effect, draw_range_test, draw_valleys
 from stepsize.schedules import parse, picture
 
@@ -40,6 +40,7 @@ def save_tuning(result: Mapping[str, Any], path: Path) -> None:
         return {
             "result": result,
             "effects": [_figure(partial(draw_effect, result, name), (4.4, 3.2)) for name in result["effects"]],
+            "fitted": result["fitted"] and _figure(partial(draw_fitted, result)),
             "trend": result["trend"] and _figure(partial(draw_trend, result)),
             "curves": [_figure(partial(draw_curves, *rung), (4.4, 3.2)) for rung in reported],
             "schedule": schedule and _figure(partial(picture.draw, [schedule]), (8, 2.6)),

@@ -13,6 +13,7 @@ from stepsize.trials import breakdown
 from stepsize.trials.running import HARMLESS_PEAK
 
 ACCENT, INK = "#c2410c", "#1e3a5f"
+_BLOWN_UP = 5  # A training loss that rises by more than so many times its first may leave the picture.
 
 
 def by_rung(result: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
@@ -30,6 +31,7 @@ def fit_range(ax: Axes, low: float, high: float) -> None:
     """Show these values, and let those that blew up leave the picture."""
     margin = 0.08 * (high - low) or 0.05 * abs(high) or 1
     ax.set_ylim(low - margin, high + margin)
+    ax.ticklabel_format(axis="y", useOffset=False)
 
 
 def draw_valleys(result: Mapping[str, Any], ax: Axes | None = None) -> Axes:
@@ -90,17 +92,19 @@ def draw_effect(result: Mapping[str, Any], name: str, ax: Axes) -> None:
 def draw_curves(title: str, trials: Sequence[Mapping[str, Any]], ax: Axes) -> None:
     """Draw the training losses of trials of one size and length."""
     peaks = [trial["peak"] for trial in trials]
-    shade, ends = LogNorm(min(peaks) / 1.01, max(peaks) * 1.3), []
+    shade = LogNorm(min(peaks) / 1.01, max(peaks) * 1.3)
+    ends: list[float] = []
     for trial in trials:
         curve = np.array(trial["curve"], float)
         middles = (np.arange(len(curve)) + 0.5) * trial["updates"] / max(len(curve), 1)
         ax.plot(
             middles, curve, lw=1.2, color=colormaps["plasma"](0.9 * shade(trial["peak"])), label=f"{trial['peak']:g}"
         )
-        if np.isfinite(curve).any():
-            ends += [np.nanmin(curve), *curve[:1][np.isfinite(curve[:1])]]
+        if len(finite := curve[np.isfinite(curve)]):
+            is_sound = not trial["diverged"] and finite.max() - finite[0] < _BLOWN_UP * abs(finite[0])
+            ends += [finite.min(), finite.max() if is_sound else finite.min() if ends else finite[0]]
     if ends:
-        fit_range(ax, min(ends), max(min(ends), *ends[1::2][:1]))
+        fit_range(ax, min(ends), max(ends))
     tidy(ax, "update", "training loss")
     ax.set_title(title, fontsize="medium")
     ax.legend(title="peak", fontsize="x-small", title_fontsize="x-small", ncols=1 + (len(trials) > 5))

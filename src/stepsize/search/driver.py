@@ -7,11 +7,12 @@ import statistics
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ProcessPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
 
 import msgspec
 
@@ -52,6 +53,8 @@ class Driver:
     retries: int
     deadline: float
     bar: SearchProgress
+    output: Literal["log", "screen"] | None
+    callbacks: Sequence[Callable[[TrialRecord], object]]
 
     def __post_init__(self) -> None:
         self._running: dict[Future[Outcome], tuple[Request, int]] = {}
@@ -67,6 +70,7 @@ class Driver:
                 self.search.needs_check, self.is_checked = False, True
                 while (left := self._seconds_left()) > 0 and self._ask(left):
                     self._run_round([(request, 0) for request in self.search.waiting])
+                    self.bar.guess(self.search.result)
         finally:
             for future in self._running:
                 future.cancel()
@@ -111,6 +115,7 @@ class Driver:
 
     def _start(self, request: Request) -> Future[Outcome]:
         trial = self.bar.running[request.number] = self.search.trial_for(request)
+        trial._output = self.output
         task = partial(
             run_in_step if isinstance(self.executor, ThisProcess) else run_trial,
             self.train,
@@ -134,7 +139,10 @@ class Driver:
         if self._interrupted:
             raise KeyboardInterrupt
         self.search.tell(request.number, outcome)
-        self.bar.count(TrialRecord(**vars(request), **vars(outcome)), self.search.outlook())
+        record = next(trial for trial in self.search.trials if trial.number == request.number)
+        self.bar.count(record, self.search.outlook())
+        for callback in self.callbacks:
+            callback(record)
 
     def _tries_again(self, request: Request, error: BaseException, attempt: int) -> bool:
         """An error that the rate may have caused gets a second attempt too, since one that goes away was not."""

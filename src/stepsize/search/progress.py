@@ -1,9 +1,10 @@
-"""Progress on stderr: a bar in a terminal, or a line a trial in a notebook or log."""
+"""Progress on stderr: a line for each trial and, in a terminal, a bar."""
 
+import os
 import sys
 import time
-from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
@@ -13,6 +14,11 @@ from stepsize.trials import processes
 from stepsize.trials.record import TrialRecord
 from stepsize.trials.running import HARMLESS_PEAK
 from stepsize.trials.trial import Trial
+
+if TYPE_CHECKING:
+    from stepsize.search.result import TuneResult
+
+_SECONDS_BETWEEN_GUESSES = 3.0  # Each takes a twentieth of a second.
 
 
 def duration(seconds: float) -> str:
@@ -29,7 +35,10 @@ class _Display(Progress):
         console, in_notebook = Console(stderr=True, force_jupyter=False), "ipykernel" in sys.modules
         self._is_silent = show is False or processes.rank() > 0
         has_bar = console.is_terminal and not in_notebook and not self._is_silent
-        self._logs = not has_bar and (in_notebook if show is None else show)
+        self.is_watched = (console.is_terminal or in_notebook) if show is None else show
+        self._logs = self.is_watched and not has_bar
+        if has_bar and sys.stderr is sys.__stderr__:  # The bar goes on while a trial's output is led away.
+            console.file = os.fdopen(os.dup(2), "w", encoding=console.encoding)
         super().__init__(
             TextColumn("{task.description}", markup=False),
             BarColumn(),
@@ -55,6 +64,9 @@ class _Display(Progress):
     def __exit__(self, *_: object) -> None:
         if not self.disable:
             self.stop()
+            if (own := self.console.file) is not sys.stderr:
+                self.console.file = sys.stderr
+                own.close()
 
 
 class RunProgress(_Display):
@@ -93,13 +105,23 @@ class SearchProgress(_Display):
     def __init__(self, outlook: Outlook, step_name: str, show: bool | None) -> None:
         self._outlook, self._step_name = outlook, step_name
         self.running: dict[int, Trial] = {}
+        self._guess, self._guessed = "", time.monotonic()
         super().__init__("Tuning", outlook.total, show)
+
+    def guess(self, result: Callable[[], TuneResult]) -> None:
+        """Show the best guess so far, now and then."""
+        if not self.is_watched or self._is_silent or time.monotonic() < self._guessed + _SECONDS_BETWEEN_GUESSES:
+            return
+        found, self._guessed = result(), time.monotonic()
+        if found.interval:
+            self._guess = f"best guess {found.peak:g} ({found.interval[0]:g} to {found.interval[1]:g}); "
 
     def _time_left(self, done: float) -> str:
         _, total, pace, is_timed, _ = self._outlook
-        return (
+        left = (
             f"about {duration(max(total - done, 0) * pace)} left" if pace and is_timed else "estimating the time left"
         )
+        return self._guess + left
 
     def get_renderables(self) -> Iterable[Any]:
         """Bring the count up to date each time the bar is drawn."""
@@ -114,10 +136,10 @@ class SearchProgress(_Display):
         """Count a finished trial."""
         self.running.pop(trial.number, None)
         self._outlook = outlook
-        if self._logs:
+        if self.is_watched:
             score = f"score {trial.score:.6g}" if trial.score is not None else "diverged"
             score = f"failed ({trial.failure})" if trial.failure else score
-            left = self._time_left(outlook.spent)
+            left = f"; {self._time_left(outlook.spent)}" * self._logs
             why = "time this size" if trial.purpose == "timing" else "see the untrained score"
             peak = f"peak {trial.peak:g}" + f" (to {why})" * (trial.peak < HARMLESS_PEAK)
             peak += "".join(
@@ -125,4 +147,4 @@ class SearchProgress(_Display):
             )
             peak += f", size {trial.size}" * (trial.size is not None)
             length = f"{trial.steps:,} {self._step_name[: -1 if trial.steps == 1 else None]}"
-            self.note(f"Trial {trial.number}: {peak}, {length}, {score}; {left}")
+            self.note(f"Trial {trial.number}: {peak}, {length}, {score}{left}")

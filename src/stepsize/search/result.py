@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 FINAL_DRAWS = 1024
 _USUAL_TRIALS = 10
 _NOTABLE_SHARE = 0.05
+_WIDE = 30  # The ratio of an interval's ends.
 _NO_DRIFT = 0.12  # Octaves for each doubling of the size.
 
 
@@ -160,14 +161,16 @@ class TuneResult:
         else:
             from stepsize.report.pages import save_tuning
 
-            save_tuning(self.to_dict() | {"code": command or self.code, "trend": self._trend()}, Path(path))
+            save_tuning(self.to_dict() | {"code": command or self.code, **self._inferred()}, Path(path))
 
-    def _trend(self) -> dict[str, Any] | None:
-        if not self.size_drift:
-            return None
-        own = evidence.by_recipe(self.settings, self.trials)[self.recipe]
+    def _inferred(self) -> dict[str, Any]:
+        """Return what the report draws from the model."""
+        if not self.conclusive:
+            return {"trend": None, "fitted": None}
+        own, sizes = evidence.by_recipe(self.settings, self.trials)[self.recipe], self.settings.sizes
         posterior = evidence.posterior(self.settings, own, self.maximize, FINAL_DRAWS)
-        return trends.trend(posterior, trends.SIZE, "size", self.settings.sizes[-1].parameters)._asdict()
+        trend = self.size_drift and trends.trend(posterior, trends.SIZE, "size", sizes[-1].parameters)._asdict()
+        return {"trend": trend, "fitted": trends.fitted(posterior)._asdict()}
 
     def _on_start_up(self) -> str:
         """Say where the budget went, if much of it went on starting trials."""
@@ -217,6 +220,8 @@ class TuneResult:
         sure = f"the best lies between {low:g} and {high:g}, nine times in ten"
         if high == self.settings.max_peak:
             sure = f"max_peak={high:g} may be holding it down"
+        elif high > _WIDE * low:
+            sure += ". That is wide: a larger budget would narrow it"
         lines = [f"  {name}: {self._summary(effect)}" for name, effect in self.effects.items()] + self._on_sizes()
         if (steps := self._recommended().total) != self.settings.steps:
             lines.append(f"At that batch size, the same samples take {steps:,} updates.")

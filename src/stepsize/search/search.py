@@ -23,11 +23,14 @@ from stepsize.search.rounds import Rounds
 from stepsize.search.settings import Settings, read_recipes
 from stepsize.trials import processes
 from stepsize.trials.record import Outcome, Request, TrialRecord, outcome_of
+from stepsize.trials.running import HARMLESS_PEAK
 from stepsize.trials.trial import LOG, Trial
 
 _BUDGET, _BUDGET_A_SETTING = 1.5, 1.0
 _WITH_A_HEAD_START = 1 / 3  # Of those, given smaller sizes or telling earlier runs.
+_SEARCHES_OF_THE_SMALLEST = 3
 _TELLING = 1.0  # Octaves of doubt.
+_UNLIKE = 5.0  # Octaves.
 _FEWEST = {"updates": (20, 60), "epochs": (5, 10)}  # In the full run, and to spend on each recipe.
 _TIME_MARGIN = 0.9
 _UNTIMED_UPDATES = 1000  # Planning for so few keeps the first trials, which set the pace, short.
@@ -111,6 +114,7 @@ class Search:
 
             self.settings = replace(self.settings, past=head_start(past, self.settings))
         self._budget = self._usual_budget() if budget is None else arguments.positive("budget", budget)
+        self._is_budget_usual = budget is None
         self._width = arguments.count("workers", workers)
         self._check_budget()
         self._job, self._journal = job, None
@@ -176,6 +180,8 @@ class Search:
             raise JournalError(
                 f"{self.journal_path} is too old to show whose it is. If this job's, pass same_job=True."
             )
+        if self._is_budget_usual:
+            self._budget = max(self._budget, self._usual_budget(self.trials))
         spent, total, pace, *_ = self.outlook()
         left = min(total - spent + 1e-6, math.inf if most_updates is None else most_updates)
         if seconds < math.inf:
@@ -305,12 +311,23 @@ class Search:
             return Kept(trial, folder) if set(folder.glob("*")) - {folder / LOG} else None
         return None
 
-    def _usual_budget(self) -> float:
+    def _usual_budget(self, trials: Sequence[TrialRecord] = ()) -> float:
+        """Smaller sizes lower it as far as their trials save time, and earlier runs until trials contradict them."""
         settings = self.settings
         usual = _BUDGET + _BUDGET_A_SETTING * len(settings.also)
-        if settings.sizes[1:] or (settings.past and settings.past.doubt < _TELLING):
-            return min(max(_WITH_A_HEAD_START * usual, 2 * self._least_budget()), usual)
+        if settings.sizes[1:] or (settings.past and settings.past.doubt < _TELLING and not self._is_unlike(trials)):
+            smallest = costs.tariff(settings, trials).by_size.get(settings.smallest or "") if trials else None
+            share = max(_WITH_A_HEAD_START, _SEARCHES_OF_THE_SMALLEST * smallest.share if smallest else 0)
+            return min(max(share * usual, 2 * self._least_budget()), usual)
         return usual
+
+    def _is_unlike(self, trials: Sequence[TrialRecord]) -> bool:
+        """Whether the best trial lies far from where earlier runs put it."""
+        own = evidence.by_recipe(self.settings, trials)[0]
+        if not (scored := [trial for trial in own if trial.score is not None and trial.peak > HARMLESS_PEAK]):
+            return False
+        best = (max if direction(self.settings, own).maximize else min)(scored, key=lambda trial: trial.score or 0)
+        return abs(math.log2(best.peak) - (evidence.guess(self.settings, own) or 0)) > _UNLIKE and len(scored) > 2
 
     def _least_budget(self) -> float:
         settings = self.settings

@@ -4,7 +4,7 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
@@ -19,7 +19,9 @@ from stepsize.search.journal.file import JournalMismatchError
 from stepsize.search.progress import SearchProgress
 from stepsize.search.result import TuneResult
 from stepsize.search.search import Plan, Search
+from stepsize.search.tracking import Trackers
 from stepsize.trials import processes
+from stepsize.trials.record import TrialRecord
 from stepsize.trials.running import Train
 
 _ASSUMED_WIDTH = 4
@@ -45,6 +47,9 @@ class TuneOptions(TypedDict, total=False):
     executor: Executor | None
     retries: int
     progress: bool | None
+    show_output: bool
+    on_trial: Callable[[TrialRecord], object] | None
+    log_to: str | Sequence[str]
 
 
 @overload
@@ -82,6 +87,9 @@ def tune(
     executor: Executor | None = None,
     retries: int = 2,
     progress: bool | None = None,
+    show_output: bool = False,
+    on_trial: Callable[[TrialRecord], object] | None = None,
+    log_to: str | Sequence[str] = (),
 ) -> TuneResult | Plan:
     """Find the best peak rate for a run of `steps` updates, from short runs of growing length.
 
@@ -114,6 +122,9 @@ def tune(
         executor: Any `concurrent.futures.Executor` to run trials on.
         retries: Further attempts at a trial that ran out of memory or lost its worker.
         progress: Whether to show progress on stderr. By default it shows in terminals and notebooks.
+        show_output: Show what the job prints. Otherwise, while progress is shown, that goes to each trial's log.
+        on_trial: Is called with the record of each trial that finishes.
+        log_to: Trackers: `"wandb"`, `"mlflow"` or `"tensorboard"`, each with an optional `:project` or `:folder`.
 
     Raises:
         TrialNotObeyedError: `train` did not follow its trial.
@@ -127,6 +138,8 @@ def tune(
     if processes.count() > 1 and (executor or workers > 1):
         raise ValueError("This job already runs each trial in all its processes: drop workers= and executor=.")
     follows = processes.rank() > 0
+    trackers = Trackers(() if follows or dry_run else log_to)
+    callbacks = [] if follows else [trackers.add, *filter(None, [on_trial])]
     with nullcontext() if dry_run else processes.together(), ExitStack() as stack:
         with nullcontext() if dry_run else processes.raising_in_all(JournalMismatchError):
             search = Search(
@@ -141,12 +154,16 @@ def tune(
         search._take_the_firsts_state(journal)
         if hasattr(train, "close"):  # A command, which watches the working folder until its last worker has ended.
             stack.callback(train.close)
+        if hasattr(train, "unwatch"):
+            train.unwatch(trackers.paths)
         if executor is None:
             executor = stack.enter_context(LocalWorkers(workers) if workers > 1 else ThisProcess())
         bar = stack.enter_context(SearchProgress(search.outlook(), search.settings.step_name, progress))
         if reused := len(search.trials):
             bar.note(f"Reusing {reused} finished trials from {journal}")
-        driver = Driver(search, train, executor, workers, retries, time.monotonic() + seconds, bar)
+        is_captured = bar.is_watched and not hasattr(train, "placeholders")  # A command keeps its own log.
+        output: Literal["log", "screen"] | None = "screen" if show_output else "log" if is_captured else None
+        driver = Driver(search, train, executor, workers, retries, time.monotonic() + seconds, bar, output, callbacks)
         cancelled = False
         try:
             driver.run(recheck=not same_job)
@@ -157,6 +174,7 @@ def tune(
     result = replace(search.result(), cancelled=cancelled)
     if follows:
         return result
+    trackers.finish(result)
     if not result.conclusive:
         warnings.warn(f"The search is inconclusive: {result.reason}", stacklevel=2)
     elif result.interrupted and (cancelled or len(result.trials) > reused):

@@ -8,12 +8,13 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 
-from stepsize.trials import breakdown, processes
+from stepsize.trials import breakdown, output, processes
 from stepsize.trials.record import Outcome, outcome_of
 from stepsize.trials.trial import Trial, TrialNotObeyedError, TrialStopped
 
@@ -87,7 +88,8 @@ def run_trial(train: Train, trial: Trial, metric: str | None) -> Outcome:
     if trial._dir:  # A checkpoint left by an earlier attempt must not be resumed from.
         shutil.rmtree(trial._dir, ignore_errors=True)
     started = time.perf_counter()
-    returned = call(train, trial)
+    with output.captured(trial._dir) if trial._dir and trial._output == "log" else nullcontext():
+        returned = call(train, trial)
     outcome = outcome_of(trial, returned, metric, time.perf_counter() - started)
     trial._check_obeyed(diverged=outcome.score is None)
     return outcome

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from importlib import import_module
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import Any, Literal, SupportsFloat
 
 from stepsize.schedules import Schedule, parse
 from stepsize.trials import breakdown
@@ -79,6 +79,7 @@ class Trial:
         self._size, self._owes_size = size, False  # A search with several sizes has the job read it.
         self._stopping: Stopping | None = None
         self._clocks: list[Callable[[], int]] = []
+        self._output: Literal["log", "screen"] | None = None  # None leaves it where the job sends it.
 
     @property
     def schedule(self) -> Schedule:

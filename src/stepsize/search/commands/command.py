@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import signal
+import sys
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext, suppress
@@ -113,6 +114,10 @@ class Command:
         command = identity.digest([*map(self._mask, self.arguments), *reading])
         return {"the command": command, **identity.of_files(self.entry_files)}
 
+    def unwatch(self, paths: Sequence[Path]) -> None:
+        """Let these paths change too, since the search itself writes there."""
+        self._watch.unwatch(paths)
+
     def close(self) -> None:
         """End the watch on the working folder, once a search is over."""
         self._watch.close()
@@ -147,6 +152,8 @@ class Command:
                 reader.take(line, writer)
                 last_lines.append(mask(line))
                 file.write(last_lines[-1])
+                if trial._output == "screen":
+                    print(last_lines[-1], end="", file=sys.stderr)
 
             arguments = self.filled(trial, str(trial.dir))
             code = process.run(arguments, self.folder, self.timeout, take, pipe=self._reopens_output())

@@ -9,6 +9,7 @@ from stepsize.trials.trial import Trial
 _RATES = ("peak", "floor")
 _COUNTS = ("steps", "epochs", "warmup")
 NAMES = (*_RATES, *_COUNTS, "seed", "schedule", "size", "dir")
+_USUAL_SETTINGS = ("weight_decay", "momentum", "beta1", "beta2", "dropout", "batch_size")
 _IN_CHECKPOINT_NAMES = ("epoch", "step")
 _BRACES = re.compile(r"(?<!\$)\{(?:\{(?P<escaped>[^{}]+)\}|(?P<inside>[^{}]+))\}")
 _FIELD = re.compile(r"(?P<name>[A-Za-z_]\w*)(?: ?(?P<sign>[*/]) ?(?P<factor>(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?))?")
@@ -67,6 +68,8 @@ def _correction(inside: str, *, is_whole_value: bool) -> str | None:
     if _OTHER_FORM.fullmatch(inside):
         return "a rate or a count can only be multiplied or divided by a number, as in {peak/10}."
     field = _FIELD.fullmatch(inside)
+    if is_whole_value and inside in _USUAL_SETTINGS:
+        return f"to tune that setting, name it with also={{{inside!r}: TODAY}}."
     if not field or (field["name"] in _IN_CHECKPOINT_NAMES and not is_whole_value):
         return None
     close = difflib.get_close_matches(field["name"].lower(), NAMES, n=1, cutoff=0.75)

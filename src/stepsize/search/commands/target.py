@@ -68,6 +68,10 @@ class Target:
         with nullcontext() if processes.rank() or not trial.scratch else self._watch.during(trial):
             return getattr(self.load(), self.name)(trial)
 
+    def unwatch(self, paths: Sequence[Path]) -> None:
+        """Let these paths change too, since the search itself writes there."""
+        self._watch.unwatch(paths)
+
     def close(self) -> None:
         """End the watch on the working folder, once a search is over."""
         self._watch.close()

@@ -57,13 +57,18 @@ class Watch:
 
     def __init__(self, folder: Path, entry_files: Iterable[Path], unwatched: Iterable[str | Path]) -> None:
         self._folder = folder
-        self._unwatched = {Path(os.path.relpath(folder / path, folder)).as_posix() for path in unwatched}
+        self._unwatched: set[str] = set()
+        self.unwatch(unwatched)
         named = (path.relative_to(folder) if path.is_relative_to(folder) else path for path in entry_files)
         self._entry_files = [path.as_posix() for path in named if path.as_posix() not in self._unwatched]
         self._name = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
         self._base = folder if os.access(folder, os.W_OK) else Path(tempfile.gettempdir())
         self._own = self._base / HOME / f"watch-{self._name}"
         weakref.finalize(self, _remove_if_checked, self._own)
+
+    def unwatch(self, paths: Iterable[str | Path]) -> None:
+        """Let some paths change. This holds from the next search on."""
+        self._unwatched |= {Path(os.path.relpath(self._folder / path, self._folder)).as_posix() for path in paths}
 
     @contextmanager
     def during(self, trial: Trial) -> Iterator[None]:

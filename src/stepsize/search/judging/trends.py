@@ -6,10 +6,12 @@ import numpy as np
 
 from stepsize.search.model.observations import Floats
 from stepsize.search.model.posterior import TrialPosterior
+from stepsize.search.model.valley import Valleys
 
 LENGTH, SIZE = 0, 1
 _MARGIN = 0.25  # Octaves.
 _POINTS = 24
+_BELOW, _ABOVE = 7, 5  # Octaves of a valley that are drawn.
 
 
 class Estimate(NamedTuple):
@@ -39,6 +41,41 @@ class Trend(NamedTuple):
     target: float
     band: list[list[float]]
     seen: list[list[float]]
+
+
+class Fitted(NamedTuple):
+    """The valleys that the model sees, as shares of what the best peak gains at each length and size.
+
+    Attributes:
+        peaks: Where they are drawn.
+        rungs: For each length and size, the log₂ of both as shares of the full run's, the median at each peak, and the
+            peaks and shares of its trials.
+        full: The 5th, 50th and 95th percentile for the full run.
+    """
+
+    peaks: list[float]
+    rungs: list[tuple[float, float, list[float], list[float], list[float]]]
+    full: list[list[float]]
+
+
+def fitted(posterior: TrialPosterior) -> Fitted:
+    """Return the valleys of the rungs that trained, and that of the full run."""
+    trials, full = posterior.trials, posterior.valleys()
+    places = np.median(full.place), trials.octaves[trials.leaders[-1]]
+    line = np.linspace(min(places) - _BELOW, max(places) + _ABOVE, 4 * _POINTS, dtype=np.float32)
+
+    def shares(valley: Valleys) -> Floats:
+        return valley.gain(line[:, None]) * (1 - valley.breakdown(line[:, None]))
+
+    rungs = []
+    for rung, leader in enumerate(trials.leaders):
+        if trials.gains[leader] > 0:
+            place, own = (trials.rung_lengths[rung].item(), trials.rung_sizes[rung].item()), trials.rung == rung
+            middle = np.median(shares(posterior.expected(*place)), axis=1)
+            seen = trials.gains[own] / trials.gains[leader] * np.interp(trials.octaves[leader], line, middle)
+            seen = np.nan_to_num(seen).clip(min=0)
+            rungs.append((*place, middle.tolist(), np.exp2(trials.octaves[own]).tolist(), seen.tolist()))
+    return Fitted(np.exp2(line).tolist(), rungs, np.quantile(shares(full), [0.05, 0.5, 0.95], axis=1).tolist())
 
 
 def line_over(low: float, high: float) -> Floats:

@@ -1,6 +1,7 @@
 """The local stores of MLflow and W&B, read without their clients."""
 
 import json
+import math
 import re
 import sqlite3
 import struct
@@ -16,7 +17,9 @@ from stepsize.runs.logs.table import Table, plain_name
 
 _BLOCK, _HEADER = 32_768, struct.Struct("<IHB")  # LevelDB's log: a checksum, a length and a kind for each chunk.
 _WHOLE, _LAST = 1, 4
-_HISTORY, _ITEM, _KEY, _NESTED_KEY, _JSON = 2, 1, 1, 2, 16  # The numbers of fields in W&B's protocol.
+# The numbers of fields in W&B's protocol. Older clients write each value as JSON.
+_HISTORY, _ITEM, _STEP = 2, 1, 2
+_KEY, _NESTED_KEY, _INTEGER, _NUMBER, _JSON = 1, 2, 5, 6, 16
 _QUERY = """
     select runs.run_uuid, runs.name, key, step, value, is_nan from metrics join runs using (run_uuid)
     where lifecycle_stage = 'active' order by timestamp, step
@@ -105,8 +108,8 @@ def _records(data: bytes) -> Iterator[bytes]:
             record = b""
 
 
-def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
-    """Yield the fields of a protocol buffer that are strings or messages, by number."""
+def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
+    """Yield the fields of a protocol buffer by number: an integer, or else bytes."""
     position = 0
 
     def varint() -> int:
@@ -120,15 +123,31 @@ def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
 
     while position < len(message):
         number, kind = divmod(varint(), 8)
-        length = {1: 8, 5: 4}.get(kind) or (varint() if kind == 2 else 0 * varint())
-        if kind == 2:
+        if kind == 0:
+            yield number, varint()
+        else:
+            length = {1: 8, 5: 4}.get(kind) or varint()
             yield number, message[position : position + length]
-        position += length
+            position += length
 
 
 def _row(history: bytes) -> dict[str, Any]:
     row = {}
-    for item in ([*_fields(content)] for number, content in _fields(history) if number == _ITEM):
-        key = "/".join(content.decode(errors="replace") for number, content in item if number in (_KEY, _NESTED_KEY))
-        row[key] = json.loads(dict(item).get(_JSON, b"null"), parse_constant=str)
+    for number, content in _fields(history):
+        if number == _STEP:
+            row["_step"] = dict(_fields(content)).get(1, 0)
+        elif number == _ITEM:
+            item = [*_fields(content)]
+            key = "/".join(part.decode(errors="replace") for field, part in item if field in (_KEY, _NESTED_KEY))
+            row[key] = _value(dict(item))
     return row
+
+
+def _value(item: dict[int, Any]) -> Any:
+    """NaN comes as a word, as in the other formats, so that it is not taken for an empty cell."""
+    if _NUMBER in item:
+        (number,) = struct.unpack("<d", item[_NUMBER])
+        return number if math.isfinite(number) else str(number)
+    if _INTEGER in item:
+        return (item[_INTEGER] >> 1) ^ -(item[_INTEGER] & 1)
+    return json.loads(item.get(_JSON, b"null"), parse_constant=str)

@@ -1,0 +1,81 @@
+"""Leading what a training function prints into its trial's log."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any, TextIO
+
+from stepsize.trials.trial import LOG
+
+_LINES_SHOWN = 20
+_BYTES_SEARCHED = 20_000
+
+
+class _Stream:
+    """Stands in for stdout or stderr. A logger that has kept it writes to the real stream once the trial is over."""
+
+    def __init__(self, log: TextIO, name: str) -> None:
+        self._log, self._name = log, name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(getattr(sys, self._name) if self._log.closed else self._log, attribute)
+
+
+@contextmanager
+def captured(folder: Path) -> Iterator[None]:
+    """Keep this process's output in the folder's log, and add its end to any error. `breakpoint()` ends that."""
+    if threading.current_thread() is not threading.main_thread():  # Threads share their streams.
+        yield
+        return
+    # Until the end it lies beside the folder, which some scripts want to be empty.
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    path = folder.with_suffix(".txt")
+    try:
+        with ExitStack() as stack:
+            _redirect(stack, stack.enter_context(path.open("w", 1, "utf-8", "replace")))
+            yield
+    except Exception as error:
+        if tail := _tail(path):
+            error.add_note(f"The end of the trial's output:\n{tail}")
+        raise
+    finally:
+        if path.stat().st_size:
+            folder.mkdir(exist_ok=True)
+            path.replace(folder / LOG)
+        else:
+            path.unlink()
+
+
+def _redirect(stack: ExitStack, log: TextIO) -> None:
+    """Compiled code writes to the descriptors, and a notebook's streams have none, so both are redirected."""
+    _flush()
+    for descriptor in (1, 2):
+        stack.callback(os.close, saved := os.dup(descriptor))
+        stack.callback(os.dup2, saved, descriptor)
+        os.dup2(log.fileno(), descriptor)
+    stack.callback(_flush)
+    streams: list[Any] = [_Stream(log, "stdout"), _Stream(log, "stderr")]
+    stack.enter_context(redirect_stdout(streams[0]))
+    stack.enter_context(redirect_stderr(streams[1]))
+
+    def debug(*args: Any, **kwargs: Any) -> Any:
+        stack.close()
+        return sys.breakpointhook(*args, **kwargs)
+
+    stack.callback(setattr, sys, "breakpointhook", sys.breakpointhook)
+    sys.breakpointhook = debug
+
+
+def _flush() -> None:
+    for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
+        stream.flush()
+
+
+def _tail(path: Path) -> str:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - _BYTES_SEARCHED, 0))
+        lines = file.read().decode(errors="replace").splitlines()
+    return "\n".join([f"  {line:.500}" for line in lines if line.strip()][-_LINES_SHOWN:])
