@@ -31,7 +31,7 @@ def simulate(workers, best):
 
 
 if __name__ == "__main__":
-    for workers in (1, 2, 8, 64):
+    for workers in (1, 2, 8, 32):
         rounds, walls = zip(*(simulate(workers, 10.0**exponent) for exponent in range(-6, 1)), strict=True)
         print(
             f"{workers:>2} workers, simulated: {sum(rounds) / 7:.1f} rounds, {sum(walls) / 7:.2f} of a full run's time"
