@@ -209,7 +209,7 @@ def test_a_folder_of_several_files_lists_them(tmp_path):
         (CSV.replace("0.0003", "-0.0003"), {}, "no learning rate"),
         (CSV.replace(".", ","), {}, "commas mark both columns and decimals"),
         ('step,loss\n0,"1,234"\n', {}, "decimals or thousands"),
-        (CSV.encode("utf-16"), {}, "not UTF-8"),
+        (CSV.encode("utf-16-le"), {}, "not UTF-8"),
         ("", {}, "empty"),
         ("step,lr,loss\n", {}, "Nothing has been logged"),
         ("1,2,3\n4,5,6\n", {}, "No row of column names"),

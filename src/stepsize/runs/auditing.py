@@ -12,10 +12,10 @@ from stepsize.runs.loss_checks import is_meant_to_fall, loss_findings
 from stepsize.runs.rate_checks import RateChecks
 from stepsize.runs.reading import read
 from stepsize.runs.recovery import TOLERANCE, recover
-from stepsize.runs.recovery.search import behind_epoch_rows
+from stepsize.runs.recovery.search import behind_epoch_rows, behind_rounding
 from stepsize.runs.recovery.trace import Trace
 from stepsize.runs.run import Floats, Ints, Run, Series
-from stepsize.schedules import Schedule
+from stepsize.schedules import Schedule, piecewise
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -127,17 +127,26 @@ def audit(run: Run | str | os.PathLike[str]) -> Audit:
     if not run.rate:
         return Audit(run, None, None, _in_order(loss_findings(run, planned_rises=np.empty(0, np.int64))))
     trace = Trace(run.steps, run.rates)
+    if found := behind_rounding(trace, run.planned):
+        run, trace = _reread(run, *found)
     recovery = recover(trace, run.planned)
     if recovery.fit is None and run.unit == "epoch" and (found := behind_epoch_rows(trace, run.planned)):
-        schedule, reading = found
-        rate = replace(run.rate, values=np.asarray(schedule(run.steps), float))
-        run = replace(run, rate=rate, groups={rate.name: rate}, notes=(*run.notes, reading))
-        recovery = recover(trace := Trace(run.steps, run.rates), run.planned)
+        run, trace = _reread(run, *found)
+        recovery = recover(trace, run.planned)
+    if recovery.fit and trace.is_stairs and isinstance(recovery.schedule, piecewise):
+        run = replace(run, notes=(*run.notes, f"The rate moves in stairs along {recovery.fit.schedule}."))
     findings = list(RateChecks(run, trace, recovery.fit).findings())
     rises = trace.steps[trace.jumps[trace.moves[trace.jumps - 1] > 0]]
     planned_rises = np.setdiff1d(rises, [finding.step for finding in findings])
     findings += loss_findings(run, planned_rises)
     return Audit(run, recovery.schedule, recovery.error, _in_order(findings))
+
+
+def _reread(run: Run, schedule: Schedule, reading: str) -> tuple[Run, Trace]:
+    """Replace the logged rates by those of the schedule that was found behind them."""
+    rate = replace(run.rate, values=np.asarray(schedule(run.steps), float))
+    run = replace(run, rate=rate, groups={rate.name: rate}, notes=(*run.notes, reading))
+    return run, Trace(run.steps, run.rates)
 
 
 def _lines(logged: list[Series]) -> dict[str, tuple[Ints, Floats]]:

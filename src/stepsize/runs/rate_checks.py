@@ -222,6 +222,8 @@ class RateChecks:
         if not len(firsts) or np.max(lasts - firsts) < max(long * self._length, 1):
             return None
         longest = np.argmax(lasts - firsts)
+        if self.fit and "gamma" in self.fit.values and self.fit.schedule(int(lasts[longest])) > _ZERO * trace.peak:
+            return None  # One more cut like the others, to less than the log has decimals for.
         is_tail_of_decay = self._total is not None and lasts[longest] - self._total < _LONG_STRETCH * self._length
         return None if is_tail_of_decay and firsts[longest] > 0 else (int(firsts[longest]), int(lasts[longest]))
 

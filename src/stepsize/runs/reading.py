@@ -40,8 +40,8 @@ def read_all(
     """Read every run of a log. TensorBoard's files need the `logs` extra.
 
     Args:
-        path: A `trainer_state.json`, a CSV, JSON Lines or TensorBoard event file, or the folder that
-            transformers, Lightning, timm, Ultralytics or TensorBoard wrote.
+        path: A console log, a CSV, JSON, JSON Lines or TensorBoard event file, MLflow's database, or the
+            folder that transformers, Lightning, timm, Ultralytics, TensorBoard, MLflow or W&B wrote.
         run: Only the run of this name, or else those whose names contain it.
         step: The column of steps, if its name does not tell; `"row"` counts the rows.
         rate: The column of learning rates, likewise.

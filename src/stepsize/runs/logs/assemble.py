@@ -1,5 +1,6 @@
 """From a table to a run: which column is what."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from stepsize.runs.logs.table import Table, listing
 from stepsize.runs.run import Run, Series
 
 _LARGEST_RATE = 1e30
+_FEWEST_COUNTS, _EVEN_GAPS = 20, 0.9
 
 
 class NothingLoggedError(ValueError):
@@ -37,6 +39,9 @@ def assemble(
     leader = _leading_group(list(groups.values()))
     shift = clock.lead or int(clock.unit == "update" and _counts_from_one(leader))
     groups = {column: replace(series, steps=series.steps - shift) for column, series in groups.items()}
+    if training and clock.has_many_an_epoch(training[1]):
+        table.notes.append("The log counts only epochs, so the losses of each were averaged.")
+        training = training[0], clock.epoch_means(training[1])
     resumes = clock.resumes(rates[leader.name], table.reopened) if leader else ()
     if not leader:
         table.notes.append(f"No column looks like a rate: name it with rate= (--rate). There are {table.listing()}.")
@@ -53,7 +58,7 @@ def assemble(
         },
         groups=groups,
         unit=clock.unit,
-        planned=_planned(table, clock.unit),
+        planned=_planned(table, clock),
         has_reward=bool(columns.matches("reward", table.columns)),
         steps_per_epoch=clock.steps_per_epoch,
         resumes=tuple(replace(resume, step=resume.step - shift) for resume in resumes),
@@ -76,6 +81,10 @@ def _named(table: Table, role: str, asked: str) -> str:
 
 def _only(table: Table, role: str, found: list[str]) -> str | None:
     """Return the one column among those that fit a role equally. Copies of one another count as one."""
+    if len(found) > 1 and len({columns.words(name).removeprefix("train ") for name in found}) == 1:
+        first, *others = (table.columns[name].index for name in found)
+        if first.append(others).is_unique:  # One name in two kinds of line: the rarer kind sums up an epoch.
+            return max(found, key=lambda name: len(table.columns[name]))
     if any(not table.columns[name].equals(table.columns[found[0]]) for name in found[1:]):
         raise ValueError(f"Several columns could be the {role}: {listing(found)}. Name one with {role}= (--{role}).")
     return found[0] if found else None
@@ -87,6 +96,7 @@ def _step_column(table: Table) -> str | None:
     if len(found) < 2:
         return next(iter(found), None)
     counts = {name: table.counts(name) for name in found}
+    found = [name for name in found if not (counts[name] % 1).any()] or found  # A fraction counts epochs.
     first, *others = sorted(found, key=lambda name: (not counts[name].is_monotonic_increasing, -counts[name].nunique()))
     for name in others:
         shared = counts[first].index.intersection(counts[name].index)
@@ -97,16 +107,33 @@ def _step_column(table: Table) -> str | None:
     return first
 
 
-def _planned(table: Table, unit: str) -> int | None:
+def _counter(table: Table) -> str | None:
+    """Find steps by their values: the one column that counts up evenly from the start, whatever its name."""
+    found = []
+    for name in table.columns:
+        counts = table.counts(name)
+        if len(counts) >= _FEWEST_COUNTS and counts.is_monotonic_increasing and not (counts % 1).any():
+            gaps = np.diff(counts.unique())
+            if len(gaps) and counts.iloc[0] <= gaps[0] and np.mean(gaps == gaps[0]) > _EVEN_GAPS:
+                found.append(name)
+    if len(found) != 1:
+        return None
+    table.notes.append(f"The steps are taken to be {found[0]!r}, which counts up evenly.")
+    return found[0]
+
+
+def _planned(table: Table, clock: Clock) -> int | None:
     """Return the length that the log states, as a setting or in every row."""
-    stated = (table.counts(name) for name in columns.matches("planned", table.columns) if unit == "update")
+    if clock.unit == "epoch" or clock.lead:
+        return table.planned_epochs and table.planned_epochs * (clock.lead or 1)
+    stated = (table.counts(name) for name in columns.matches("planned", table.columns))
     return table.planned or next((int(own.iloc[0]) for own in stated if own.nunique() == 1 and own.iloc[0] > 0), None)
 
 
 def _clock(table: Table, asked: str | None, steps_per_epoch: int | None) -> Clock:
     epoch = next(iter(columns.matches("epoch", table.columns)), None)
     if asked is None:
-        step = _step_column(table)
+        step = _step_column(table) or (None if epoch else _counter(table))
     else:
         step = ROW if asked == ROW else _named(table, "step", asked)
         if columns.matches("epoch", [step]):
@@ -150,12 +177,21 @@ def _losses(table: Table, asked: str | None) -> tuple[tuple[str, pd.Series[float
         return (None, {column: values}) if columns.matches("validation", [column]) else ((column, values), {})
     validation = {column: _measured(table, column) for column in columns.matches("validation", table.columns)}
     found = columns.matches("loss", table.columns)
+    if not (found or validation) and (found := _falling(table, columns.is_training)):
+        table.notes.append(f"{found[0]!r} is taken to be the loss, since it falls.")
+        validation = {column: _measured(table, column) for column in _falling(table, columns.is_held_out)}
     if len(found) > 1 and columns.matches("loss part", found) == found:
         twins = [column for column in validation if columns.matches("loss part", ["train" + column[3:]])]
         total = _sum({column: _measured(table, column) for column in found})
         return total, dict([_sum({column: validation[column] for column in twins})]) if twins else validation
     column_or_none = _only(table, "loss", found)
     return (column_or_none, _measured(table, column_or_none)) if column_or_none else None, validation
+
+
+def _falling(table: Table, is_split: Callable[[str], bool]) -> list[str]:
+    """Return the columns named only for their data, such as `train`, that fall as a loss does and no accuracy would."""
+    named = {name: table.counts(name) for name in table.columns if is_split(name)}
+    return [name for name, own in named.items() if len(own) > 1 and own.median() < own.iloc[0]]
 
 
 def _sum(parts: dict[str, pd.Series[float]]) -> tuple[str, pd.Series[float]]:

@@ -63,13 +63,23 @@ class Clock:
         kept = _not_overwritten(steps)
         return Series(name, steps[kept], logged[kept])
 
+    def has_many_an_epoch(self, values: pd.Series[float]) -> bool:
+        """Whether only epochs are counted, though it is the habit to log several of these values in each."""
+        counts_epochs = self.unit == "epoch" or self.lead > 0
+        return counts_epochs and len(values) > 2 * self.steps.reindex(values.index).nunique() > 0
+
+    def epoch_means(self, values: pd.Series[float]) -> pd.Series[float]:
+        """Replace each value by the mean of its epoch. The last alone would be the loss of one batch."""
+        epochs = self.steps.reindex(values.index)
+        return values.groupby((epochs.diff() != 0).cumsum()).transform("mean", skipna=False)
+
     def resumes(self, rates: pd.Series[float], reopened: list[int]) -> tuple[Resume, ...]:
         """Find where the steps go back, or the file was opened again."""
         rows, steps, logged = self._in_order(rates)
         kept = _not_overwritten(steps)
         # One step logged twice is a restart only in a log where that is not the habit.
         repeats = np.diff(steps) == 0
-        back = np.flatnonzero((np.diff(steps) < 0) | (repeats & (repeats.mean() < 0.05 if len(repeats) else False))) + 1
+        back = np.flatnonzero((np.diff(steps) < 0) | (repeats & (not _is_habit(repeats)))) + 1
         resumes = []
         for at in np.union1d(back, np.searchsorted(rows, reopened))[-_MOST_RESUMES:].tolist():
             if 0 < at < len(steps) and kept[at]:
@@ -96,6 +106,12 @@ class Clock:
             order = np.argsort(at, kind="stable")
             return rows[order], at[order], logged[order]
         return rows, at, logged
+
+
+def _is_habit(repeats: Mask) -> bool:
+    """Whether something happens often, or at even intervals."""
+    intervals = np.diff(np.flatnonzero(repeats))
+    return bool(repeats.sum() >= 0.05 * len(repeats) or (len(intervals) > 2 and np.ptp(intervals) == 0))
 
 
 def _not_overwritten(steps: Ints) -> Mask:

@@ -5,7 +5,19 @@ from collections.abc import Iterable
 from typing import Literal
 
 type Role = Literal[
-    "step", "epoch", "rate", "loss", "loss part", "validation", "planned", "reward", "run", "key", "value"
+    "step",
+    "epoch",
+    "rate",
+    "loss",
+    "loss part",
+    "validation",
+    "planned",
+    "epochs",
+    "reward",
+    "run",
+    "split",
+    "key",
+    "value",
 ]
 
 _LR = "(lr|learning ?rate)"
@@ -20,13 +32,14 @@ NAMES: dict[Role, tuple[str, ...]] = {
         r"(\w+ )?global ?steps?",  # W&B's own "Step" counts calls of its logger, so this comes first.
         rf"({_TRAIN} |optimizer |num |current )?(steps?|updates?)",
         rf"({_TRAIN} |num |global )?(iters?|iterations?|itr|it)( num)?",
-        r"batch(es)?( idx)?",
+        r"batch(es)?( idx?)?",
     ),
     "epoch": (rf"({_TRAIN} |trainer )?epochs?",),
     "rate": (
         rf"({_TRAIN} )?(epoch )?{_LR}",  # transformers, Keras, timm
         # Parameter groups. Lightning's have any name after the optimizer's, such as lr-AdamW/no_decay.
         rf"lr \w*(ada|sgd|rms|lion|muon)(?!.*(momentum|weight decay)$).*|(?!.*\b{_NOT_A_RATE}\b)(.+ )?{_LR}s?\d*( .+)?",
+        f"base {_LR}",  # With no other rate, this is the rate of the groups that have no multiplier.
     ),
     "loss": (
         rf"({_TRAIN} )?loss step|batch loss",  # Lightning's value for one step beats its mean over the epoch.
@@ -34,17 +47,19 @@ NAMES: dict[Role, tuple[str, ...]] = {
         rf"{_TRAIN} ?loss|loss {_TRAIN}|({_TRAIN} )?total loss",
         rf"({_TRAIN} )?(loss epoch|epoch loss)",
         rf"(?!.*\b({_VALID}|test|{_NOT_A_LOSS})\b)(.+ )?loss( .+)?",
-        rf"({_TRAIN} )?(cost|nll|objective|cross entropy|xent)",
+        rf"({_TRAIN} )?(cost|nll|objective|cross entropy|xent)|trl",  # llm.c writes trl and tel.
     ),
     "loss part": (r"train (box|cls|dfl|obj|seg|sem|pose|kobj|rle|angle|giou|l1) loss",),  # Ultralytics
     "validation": (
         rf"(?!.*\b({_NOT_A_LOSS}|step)\b)(?=.*\b{_VALID}(\b|loss))(.+ )?({_VALID})?loss( .+)?",
         r"test ?loss|loss test",
-        rf"({_VALID}|test) (cost|nll|objective|cross entropy|xent)",
+        rf"({_VALID}|test) (cost|nll|objective|cross entropy|xent)|tel",
     ),
-    "planned": (r"(total|max|num train(ing)?|train) (steps|iters|iterations|updates)",),
+    "planned": (r"(total|max|num train(ing)?|train) (steps|iters|iterations|updates)|max (iter|update)",),
+    "epochs": (r"(total|max|num|num train|n) epochs?|epochs|epoch num",),
     "reward": (r"(.+ )?(rewards?|ep rew mean|episod\w+ returns?)( mean)?",),
     "run": (r"run( name| id)?|experiment|trial( id)?",),
+    "split": ("mode|phase|split|stage|subset",),
     "key": (r"tag|key|metric( name)?",),
     "value": ("value",),
 }
@@ -66,6 +81,16 @@ def matches(role: Role, names: Iterable[str]) -> list[str]:
 def is_plain(role: Role, name: str) -> bool:
     """Whether a name is of the kind that fits a role best."""
     return re.fullmatch(NAMES[role][0], words(name)) is not None
+
+
+def is_training(word: str) -> bool:
+    """Whether a word stands for the training data."""
+    return re.fullmatch(_TRAIN, words(word)) is not None
+
+
+def is_held_out(word: str) -> bool:
+    """Whether a word stands for data that is not trained on."""
+    return re.fullmatch(f"{_VALID}|test", words(word)) is not None
 
 
 def is_known(name: str) -> bool:

@@ -1,5 +1,6 @@
 """From a path to a table for each run that it holds."""
 
+import codecs
 import re
 from collections import defaultdict
 from collections.abc import Collection
@@ -17,6 +18,7 @@ from stepsize.runs.logs.table import Table, listing, plain_name
 
 LARGEST_TEXT = 2 * 10**9
 _MOST_RUNS = 1_000
+_MOST_SPLITS = 20
 _USUAL_FILES = ("metrics.csv", "results.csv", "summary.csv")  # Lightning, Ultralytics, timm
 _TEXT_SUFFIXES = (".csv", ".tsv", ".jsonl")
 _CONSOLE_SUFFIXES = (".log", ".txt", ".out", ".db")
@@ -33,10 +35,21 @@ def read_tables(path: Path, named: Collection[str], *, finished: bool = False) -
     if trackers.is_database(path):
         return trackers.read_mlflow_database(path)
     text = _text_of(path)
-    is_printed = not (is_json(text) or has_header(text, named)) and is_console(text, named)
-    table = read_console(text, named) if is_printed else _named_by_its_file(_table_in(text, named, finished), path)
+    is_prose = not (is_json(text) or has_header(text, named))
+    if is_prose and is_console(text, named):
+        table = read_console(text, named)
+    else:
+        try:
+            table = _named_by_its_file(_table_in(text, named, finished), path)
+        except ValueError as error:
+            if not is_prose or path.suffix.lower() not in _CONSOLE_SUFFIXES:
+                raise
+            raise ValueError(
+                "No lines name a loss or a rate with its value, as in 'step 10 loss 2.5': have the program print "
+                f"them. Nor is the file a table: {error}"
+            ) from None
     runs = _side_by_side(table) or _one_below_another(table) or {".": table}
-    return {name: _one_column_a_metric(table) for name, table in runs.items()}
+    return {name: _training_apart(_one_column_a_metric(table)) for name, table in runs.items()}
 
 
 def read_table(path: Path, named: Collection[str], *, finished: bool) -> Table:
@@ -61,12 +74,18 @@ def _text_of(path: Path) -> str:
     if path.stat().st_size > LARGEST_TEXT:
         raise ValueError(f"The file is larger than the limit of {LARGEST_TEXT // 10**9} GB: keep every tenth row.")
     # A crash can leave zero bytes at the end, and the CSVLogger of Keras on Windows ends lines in CR CR LF.
-    text = path.read_text(encoding="utf-8-sig", errors="replace").rstrip("\0\x1a").lstrip("\n")
+    text = path.read_text(encoding=_encoding(path), errors="replace").rstrip("\0\x1a").lstrip("\n")
     if "\0" in text[:1000]:
         raise ValueError("This is not UTF-8 text. From a spreadsheet, save it as CSV UTF-8.")
     if not text or text.isspace():
         raise ValueError("The file is empty.")
     return text
+
+
+def _encoding(path: Path) -> str:
+    """Windows PowerShell redirects a program's output as UTF-16, with a mark at the start."""
+    with path.open("rb") as file:
+        return "utf-16" if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
 
 
 def _read_events(files: list[Path], root: Path) -> dict[str, Table]:
@@ -145,3 +164,27 @@ def _one_column_a_metric(table: Table) -> Table:
     rest = {name: cells for name, cells in table.columns.items() if name not in (keys[0], values[0])}
     metrics = table.columns[values[0]].groupby(table.columns[keys[0]], sort=False)
     return replace(table, columns={plain_name(tag): cells for tag, cells in metrics} | rest)
+
+
+def _training_apart(table: Table) -> Table:
+    """Keep rows of validation out of the training's columns, where a column such as `mode` says which a row is."""
+    apart = dict(table.columns)
+    for split, rows in _held_out_rows(table).items():
+        for name, cells in table.columns.items():
+            own = cells[cells.index.isin(rows)]
+            is_loss = bool(columns.matches("loss", [name]))
+            counts_own_batches = columns.matches("step", [name]) and not own.is_unique
+            if is_loss or counts_own_batches or columns.matches("rate", [name]):
+                apart[name] = apart[name].drop(own.index)
+            if is_loss:
+                apart.setdefault(f"{split} {name}", own)
+    return replace(table, columns={name: cells for name, cells in apart.items() if len(cells)})
+
+
+def _held_out_rows(table: Table) -> dict[str, pd.Index]:
+    for column in columns.matches("split", table.columns):
+        cells = table.columns[column]
+        splits = {plain_name(split): split for split in cells.unique()[:_MOST_SPLITS]}
+        if any(map(columns.is_training, splits)):
+            return {name: cells.index[cells == split] for name, split in splits.items() if columns.is_held_out(name)}
+    return {}

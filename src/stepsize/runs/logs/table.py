@@ -26,6 +26,7 @@ class Table:
     columns: dict[str, pd.Series]
     decimal: str = "."
     planned: int | None = None
+    planned_epochs: int | None = None
     reopened: list[int] = field(default_factory=list)
     """The rows at which the log was opened again."""
     notes: list[str] = field(default_factory=list)

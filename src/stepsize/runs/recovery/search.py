@@ -18,6 +18,7 @@ _ROWS_FITTED = 400
 _MOST_PARTS = 4
 _MOST_CORNERS = 32
 _MOST_STAIRS = 200
+_ROUNDING = 0.75  # Of the last digit: half, and some for the fit.
 _FEWEST_UNEVEN_STAIRS = 12  # A few cuts by hand would fit some family by chance.
 
 
@@ -57,6 +58,28 @@ def behind_epoch_rows(trace: Trace, planned: int | None) -> tuple[ss.Schedule, s
     halved = {name: value / 2 if name in LENGTHS else value for name, value in fit.values.items()}
     reading = f"Each row was read as its epoch's mean rate, and moved to its start. They fit within {fit.error:.2%}."
     return Template(fit.template.family, {}, halved).build({}), reading
+
+
+def behind_rounding(trace: Trace, planned: int | None) -> tuple[ss.Schedule, str] | None:
+    """Find the family behind stairs that come only from printing too few decimals. Return how they were read too."""
+    if not trace.is_stairs:
+        return None
+    rows = trace.changes[1:]
+    sizes = np.abs(trace.moves[rows - 1])
+    digit = 10 ** np.round(np.log10(sizes.min()))
+    by_one = np.isclose(sizes, digit, rtol=1e-6, atol=0)
+    falls = rows[rows > trace.warmup_end]
+    if len(falls) < _FEWEST_UNEVEN_STAIRS or not by_one[-len(falls) :].all():
+        return None
+    # Real stairs are even. Rounding a line makes even ones too, but the first is then half as long.
+    if np.ptp(np.diff(trace.steps[[trace.warmup_end, *falls]])) <= 1.5 * np.diff(trace.steps).max():
+        return None
+    # Where the last digit changes, the rate is halfway between the two.
+    steps, rates = ((own[rows - 1] + own[rows]) / 2 for own in (trace.steps, trace.rates))
+    fit = _best_family(Trace(np.floor(steps).astype(np.int64), rates), planned)
+    if fit is None or np.abs(fit.schedule(trace.steps) - trace.rates).max() > _ROUNDING * digit:
+        return None
+    return fit.schedule, f"The log rounds its rates to {digit:g}. They were replaced by the curve that rounds to them."
 
 
 def _best_family(trace: Trace, planned: int | None = None) -> Fit | None:
@@ -112,7 +135,7 @@ def _family_behind_stairs(trace: Trace, planned: int | None) -> Fit | None:
     even = epochs * np.polyfit(epochs, corners.steps, 1)[0]
     if np.ptp(corners.steps - even) <= 1.5 * np.diff(trace.steps).max():  # Each stair shows up to a row late.
         return _best_family(Trace(even.round().astype(np.int64), corners.rates), planned)
-    return _best_family(corners, planned) if len(corners) >= _FEWEST_UNEVEN_STAIRS else None
+    return _best_family(corners, planned) if len(corners) - corners.warmup_end >= _FEWEST_UNEVEN_STAIRS else None
 
 
 def _four_digits(rate: float) -> float:

@@ -26,6 +26,9 @@ _COUNT = r"\d[\d,]*"
 # A position such as `10/391` or `[ 10/391]`, which is no date, size or time.
 _COUNTER = re.compile(rf"(?<![\w/.:,-])(?P<value>{_COUNT}) ?/ *(?P<total>{_COUNT})(?![\w/.])")
 _EPOCH_OF_A_SPLIT = re.compile(r"\btrain: +(?P<value>\d+) \[", re.I)
+# A line that is a bare count, then nothing but names with their values.
+_COUNT_FIRST = re.compile(rf" *(?P<value>\d+)(?=(?:\s+[a-z][\w/]*[\s:=]+{pairs.NUMBER})+\s*$)", re.I)
+_RUNNING_MEAN = re.compile(rf" \( *(?P<value>{pairs.NUMBER})\)", re.I)
 _QUALIFIERS = re.compile(
     r"learning|global|total|loss|max|min|best|final|base|initial|peak|num|(?:lm|\w+)(?= loss)", re.I
 )
@@ -46,7 +49,8 @@ def is_console(text: str, named: Collection[str]) -> bool:
     for line in _plain(text[:_SAMPLE] + text[_SAMPLE:][-_SAMPLE:]).split("\n"):
         if re.search("[a-df-z]{2}", line, re.I):  # A row of numbers has at most an exponent.
             names = {field.name for field in _fields(line)}
-            found += len(names) > 2 or any(_is_measured(name) or columns.words(name) in asked for name in names)
+            is_counted = len(names) > 2 or bool(_COUNT_FIRST.match(line[:_LONGEST_LINE]))
+            found += is_counted or any(_is_measured(name) or columns.words(name) in asked for name in names)
         if found >= _FEWEST_LINES:
             return True
     return False
@@ -58,7 +62,8 @@ def read_console(text: str, named: Collection[str]) -> Table:
     cells = _cells(lines)
     asked = set(map(columns.words, named))
     measured = [name for name in cells if _is_measured(name) or columns.words(name) in asked]
-    table = Table({}, planned=_stated_length(cells))
+    measured = measured or [name for name in cells if columns.is_training(name) or columns.is_held_out(name)]
+    table = Table({}, planned=_stated_length(cells), planned_epochs=_stated_epochs(cells))
     clock = _clock(cells, [cells[name].index for name in measured], table)
     # The settings that a program prints first have names such as `learning_rate` too.
     first = min((own.index[0] for own in clock.values() if len(own)), default=0)
@@ -86,6 +91,8 @@ def _fields(line: str) -> Iterator[_Field]:
 
     clocks = {match.start("value"): _EPOCH for match in _EPOCH_OF_A_SPLIT.finditer(line)}
     clocks |= {m.start("value"): _EPOCH if m["unit"].lower() == "epoch" else _STEP for m in pairs.CLOCK.finditer(line)}
+    if not clocks and (match := _COUNT_FIRST.match(line)):
+        clocks[match.start("value")] = _STEP
     for match in _COUNTER.finditer(line):
         name = clocks.pop(match.start(), _BATCH)
         if name == _EPOCH or split_before(match.start()) in ("", "train"):  # Validation counts batches of its own.
@@ -96,7 +103,10 @@ def _fields(line: str) -> Iterator[_Field]:
             yield _Field(name, start, start + number.end())
     for match in pairs.NAMED.finditer(line):
         if not (pairs.CLOCK.match(line, match.start()) or re.match(r"[:/]\d", line[match.end() :])):
-            yield _Field(_full_name(line, match, split_before(match.start())), *match.span("value"))
+            split = split_before(match.start())
+            # In `0.7 (0.9)`, the first is of one batch. Validation's result is the second, the mean so far.
+            mean = _RUNNING_MEAN.match(line, match.end()) if split not in ("", "train") else None
+            yield _Field(_full_name(line, match, split), *(mean or match).span("value"))
 
 
 def _full_name(line: str, match: re.Match[str], split: str) -> str:
@@ -170,8 +180,14 @@ def _number(text: str) -> float:
 
 
 def _stated_length(cells: dict[str, pd.Series[float]]) -> int | None:
-    stated = [cells[name].iloc[-1] for name in columns.matches("planned", cells)]
-    return int(stated[0]) if stated and stated[0] > 0 else None
+    stated = [cells[name].iloc[-1] for name in columns.matches("planned", cells) if name != _STEPS]
+    return int(stated[0]) if stated and 0 < stated[0] < np.inf else None
+
+
+def _stated_epochs(cells: dict[str, pd.Series[float]]) -> int | None:
+    """Return the number of epochs, from a counter such as `3/90` or from the settings."""
+    stated = [cells[name].iloc[-1] for name in ([_EPOCHS] if _EPOCHS in cells else columns.matches("epochs", cells))]
+    return int(stated[0]) if stated and 0 < stated[0] < np.inf else None
 
 
 def _clock(cells: dict[str, pd.Series[float]], measured: list[pd.Index], table: Table) -> dict[str, pd.Series[float]]:
@@ -183,9 +199,13 @@ def _clock(cells: dict[str, pd.Series[float]], measured: list[pd.Index], table: 
     if name == _BATCH and len(totals):  # Other bars count shards, files or validation batches.
         usual = totals.reindex(rows, method="ffill").mode()
         counts, totals = (own[totals.isin(usual[:1])] for own in (counts, totals))
+        once_an_epoch = len(counts) <= epochs.nunique() and not (epochs % 1).any()
+        if once_an_epoch and not counts.index.isin(rows).any():  # Such as early stopping's patience.
+            counts = totals = empty
     counts, totals, epochs = (own.reindex(rows, method="ffill").dropna() for own in (counts, totals, epochs))
     both = counts.index.intersection(epochs.index)
     new_epoch = np.diff(epochs[both]) > 0
+    all_epochs = table.planned_epochs
     if (
         len(totals)
         and new_epoch.any()
@@ -194,11 +214,12 @@ def _clock(cells: dict[str, pd.Series[float]], measured: list[pd.Index], table: 
     ):
         if counts.nunique() > 1:
             per_epoch, first = totals.max(), min(epochs.min(), 1)
-            table.planned = int(per_epoch * cells[_EPOCHS].iloc[-1]) if _EPOCHS in cells else None
+            table.planned = all_epochs and int(per_epoch * all_epochs)
             return {_STEP: (epochs[both] - first) * per_epoch + counts[both], _EPOCH: epochs}
         counts = empty
-    if len(counts) and len(totals):
+    if len(totals) and len(counts) and epochs.nunique() == 1 and not epochs.iloc[0] % 1 and (all_epochs or 1) > 1:
+        # Until a second epoch starts, nothing tells whether `step 50/436` counts one epoch or the run.
+        table.planned = int(totals.iloc[-1] * (all_epochs or 1)) if name == _BATCH else table.planned
+    elif len(counts) and len(totals):
         table.planned = int(totals.iloc[-1])
-    elif not len(counts):
-        table.planned = int(cells[_EPOCHS].iloc[-1]) if _EPOCHS in cells else None
     return {name: own for name, own in ((_STEP, counts), (_EPOCH, epochs)) if len(own)}
