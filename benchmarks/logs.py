@@ -70,6 +70,13 @@ def json_lines(rows):
     return (json.dumps({"step": step, "lr": rate, "loss": loss}) + "\n" for step, rate, loss in samples(rows))
 
 
+def console(rows):
+    for step, rate, loss in samples(rows):
+        yield f"12:00:{step % 60:02} INFO step {step}/{rows} | loss {loss:.4f} | lr {rate:.4e} | {1 / loss:.2f} s\n"
+        if step % 1000 == 0:
+            yield f"12:00:{step % 60:02} INFO val loss {loss + 0.1:.4f}\nSaving a checkpoint to out/{step}\n"
+
+
 def write_events(folder, rows):
     from torch.utils.tensorboard import SummaryWriter
 
@@ -90,7 +97,7 @@ def speed(rows, only_plain):
     print(f"{'':12} {'rows':>11} {'read':>6} {'audit':>6} {'command':>8} {'most GB so far':>15}")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "log.txt")
-        for lines in (plain,) if only_plain else (plain, lightning, spreadsheet, crashed, json_lines):
+        for lines in (plain,) if only_plain else (plain, lightning, spreadsheet, crashed, json_lines, console):
             with path.open("w") as file:
                 file.writelines(lines(rows))
             measure(lines.__name__, path, rows)
