@@ -45,6 +45,7 @@ class Hub(BaseHTTPRequestHandler):
 server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
 threading.Thread(target=server.serve_forever, daemon=True).start()
 ENDPOINT = f"http://127.0.0.1:{server.server_port}"
+os.environ.update(HF_HUB_ETAG_TIMEOUT="10")
 os.environ.update(HF_ENDPOINT=ENDPOINT, HF_HOME=sys.argv[1], HF_TOKEN="none", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.update(HF_HUB_OFFLINE="0", HF_HUB_DISABLE_XET="1", NO_PROXY="127.0.0.1", no_proxy="127.0.0.1")
 kept = []

@@ -96,7 +96,7 @@ def test_tune_prints_json_alone_and_saves_the_schedule(job):
     result = json.loads(first.stdout)
     assert 0.0015 < result["peak"] < 0.006
     assert str(ss.load(result["schedule_file"])) == result["schedule"]
-    assert "chatter" in first.stderr
+    assert "chatter" not in first.stderr
     assert "\x1b" not in first.stderr
 
     [journal] = job.parent.glob(".stepsize/*.jsonl")
@@ -190,7 +190,7 @@ def test_ctrl_c_prints_the_best_so_far_and_the_same_line_goes_on(job):
     line = [*TUNE, "job.py:slow", "--time-limit", "1000"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     default = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731  (A test runner may ignore it.)
-    with subprocess.Popen([*STEPSIZE, *line], preexec_fn=default, **pipes) as search:
+    with subprocess.Popen([*STEPSIZE, *line, "--show-output"], preexec_fn=default, **pipes) as search:
         assert "waiting\n" in iter(search.stderr.readline, "")
         search.send_signal(signal.SIGINT)
         assert "3 trials" in search.stdout.read()

@@ -100,4 +100,4 @@ def train(trial):
         done = subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=250)
     assert done.returncode == 0, done.stderr[-4000:]
     assert json.loads(done.stdout)["conclusive"]
-    assert done.stderr.count("The full run returned") == 1
+    assert done.stderr.count("The full run scored") == 1

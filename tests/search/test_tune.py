@@ -291,7 +291,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert f"peak of {result.peak:g}" in page
     assert "nine times in ten" in page
-    assert page.count("<svg") == 2 + len({trial.steps for trial in result.trials if trial.peak > 1e-9})
+    assert page.count("<svg") == 3 + len({trial.steps for trial in result.trials if trial.peak > 1e-9})
     assert "<script" not in page
     assert "src=" not in page
     assert ss.load(tmp_path / "schedule.yaml") == result.schedule

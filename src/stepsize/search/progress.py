@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
@@ -14,9 +14,6 @@ from stepsize.trials import processes
 from stepsize.trials.record import TrialRecord
 from stepsize.trials.running import HARMLESS_PEAK
 from stepsize.trials.trial import Trial
-
-if TYPE_CHECKING:
-    from stepsize.search.result import TuneResult
 
 _SECONDS_BETWEEN_GUESSES = 3.0  # Each takes a twentieth of a second.
 
@@ -108,8 +105,8 @@ class SearchProgress(_Display):
         self._guess, self._guessed = "", time.monotonic()
         super().__init__("Tuning", outlook.total, show)
 
-    def guess(self, result: Callable[[], TuneResult]) -> None:
-        """Show the best guess so far, now and then."""
+    def guess(self, result: Callable[[], Any]) -> None:
+        """Show the best guess so far now and then, given the function that concludes the search."""
         if not self.is_watched or self._is_silent or time.monotonic() < self._guessed + _SECONDS_BETWEEN_GUESSES:
             return
         found, self._guessed = result(), time.monotonic()

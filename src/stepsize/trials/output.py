@@ -8,10 +8,9 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from pathlib import Path
 from typing import Any, TextIO
 
-from stepsize.trials.trial import LOG
-
 _LINES_SHOWN = 20
 _BYTES_SEARCHED = 20_000
+_redirections = ExitStack()
 
 
 class _Stream:
@@ -25,16 +24,16 @@ class _Stream:
 
 
 @contextmanager
-def captured(folder: Path) -> Iterator[None]:
-    """Keep this process's output in the folder's log, and add its end to any error. `breakpoint()` ends that."""
+def captured(log: Path) -> Iterator[None]:
+    """Keep this process's output in a log, and add its end to any error. `breakpoint()` ends that."""
     if threading.current_thread() is not threading.main_thread():  # Threads share their streams.
         yield
         return
-    # Until the end it lies beside the folder, which some scripts want to be empty.
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    path = folder.with_suffix(".txt")
+    # Until the end it lies beside its folder, which some scripts want to be empty.
+    path = log.parent.with_suffix(log.suffix)
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with ExitStack() as stack:
+        with _redirections as stack:
             _redirect(stack, stack.enter_context(path.open("w", 1, "utf-8", "replace")))
             yield
     except Exception as error:
@@ -43,10 +42,15 @@ def captured(folder: Path) -> Iterator[None]:
         raise
     finally:
         if path.stat().st_size:
-            folder.mkdir(exist_ok=True)
-            path.replace(folder / LOG)
+            log.parent.mkdir(exist_ok=True)
+            path.replace(log)
         else:
             path.unlink()
+
+
+def release() -> None:
+    """Give the screen back, for what must be seen before the trial is over."""
+    _redirections.close()
 
 
 def _redirect(stack: ExitStack, log: TextIO) -> None:
@@ -62,7 +66,7 @@ def _redirect(stack: ExitStack, log: TextIO) -> None:
     stack.enter_context(redirect_stderr(streams[1]))
 
     def debug(*args: Any, **kwargs: Any) -> Any:
-        stack.close()
+        release()
         return sys.breakpointhook(*args, **kwargs)
 
     stack.callback(setattr, sys, "breakpointhook", sys.breakpointhook)

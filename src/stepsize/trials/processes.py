@@ -17,6 +17,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from stepsize.trials import output
+
 _COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
 _RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
 _ROLL_CALL = 600.0  # Seconds.
@@ -136,6 +138,7 @@ class _Line:
                 if self.store and self.store.check([key := self.key("failure")]):
                     failure, exchanges = self.store.get(key).decode(), self.exchanges
                     if not over.wait(_GRACE + 2) and exchanges == self.exchanges and self.store.check([key]):
+                        output.release()
                         print(
                             f"Ending process {rank()}, which waits for one that failed. {failure}",
                             file=sys.stderr,

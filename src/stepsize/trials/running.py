@@ -16,7 +16,7 @@ import msgspec
 
 from stepsize.trials import breakdown, output, processes
 from stepsize.trials.record import Outcome, outcome_of
-from stepsize.trials.trial import Trial, TrialNotObeyedError, TrialStopped
+from stepsize.trials.trial import LOG, Trial, TrialNotObeyedError, TrialStopped
 
 type Train = Callable[[Trial], Any]
 NO_MEMORY = re.compile(r"(?i)out ?of ?memory|MemoryError|resource_?exhausted|allocate memory|bad_alloc|\bSIGKILL\b")
@@ -88,7 +88,7 @@ def run_trial(train: Train, trial: Trial, metric: str | None) -> Outcome:
     if trial._dir:  # A checkpoint left by an earlier attempt must not be resumed from.
         shutil.rmtree(trial._dir, ignore_errors=True)
     started = time.perf_counter()
-    with output.captured(trial._dir) if trial._dir and trial._output == "log" else nullcontext():
+    with output.captured(trial._dir / LOG) if trial._dir and trial._output == "log" else nullcontext():
         returned = call(train, trial)
     outcome = outcome_of(trial, returned, metric, time.perf_counter() - started)
     trial._check_obeyed(diverged=outcome.score is None)

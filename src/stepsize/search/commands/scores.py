@@ -6,8 +6,8 @@ import shlex
 from collections import Counter, deque
 from dataclasses import dataclass
 
-from stepsize.runs.logs.pairs import CLOCK, COLOUR, DIGITS, NAMED, NAMES_SPLIT, NUMBER, SPLIT, VALUE, WORD_BEFORE
 from stepsize.schedules.arguments import unknown
+from stepsize.trials.pairs import CLOCK, COLOUR, DIGITS, NAMED, NAMES_SPLIT, NUMBER, SPLIT, VALUE, WORD_BEFORE
 
 _LOSS = re.compile(rf"(?<![a-z])loss{VALUE}", re.I)
 

@@ -64,9 +64,13 @@ def copies_of(weight: Tensor, model: nn.Module) -> int:
 
 
 def reshard(model: nn.Module) -> None:
-    """Drop the whole weights that FSDP2 keeps after a forward pass without a backward one."""
+    """Drop the whole weights that FSDP keeps after a forward pass without a backward one, and would use again."""
     for module in _wrappers(model, "FSDPModule"):
         module.reshard()
+    for module in _wrappers(model, "FullyShardedDataParallel"):  # It has no public call for this.
+        handle = module._handle
+        if module._is_root is not None and handle and handle.uses_sharded_strategy and not handle.needs_unshard():
+            sys.modules[f"{_FSDP}._runtime_utils"]._reshard(module, handle, True)
 
 
 def without_sync(model: nn.Module) -> AbstractContextManager[Any]:

@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from stepsize.runs.logs import columns, pairs
+from stepsize.runs.logs import columns
 from stepsize.runs.logs.table import Table
+from stepsize.trials import pairs
 
 _SAMPLE = 200_000  # Characters at each end.
 _LONGEST_LINE = 4_000
