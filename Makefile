@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 
-.PHONY: demo test test-gpu docs peers
+.PHONY: demo test test-slow test-gpu docs peers
 
 demo: .venv/demo-ready  ## Tune and train a small network in one call, and compare it with a usual default.
 	$(BIN)/python examples/demo.py
@@ -12,7 +12,11 @@ test: .venv/test-ready  ## Lint, types and tests, with every extra installed.
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m compileall -q src  # Tests start hundreds of processes, which may be told to write no bytecode.
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-slow: .venv/test-ready  ## The frameworks' examples in full, Keras on PyTorch, and other long runs.
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 test-gpu: .venv/test-ready  ## The CUDA cases and benchmarks, on a machine with a GPU.
 	$(BIN)/python -c "import torch; torch.cuda.init()"

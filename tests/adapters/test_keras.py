@@ -286,5 +286,6 @@ def test_torch_compile_keeps_the_clock_and_the_momentum(monkeypatch):
 
 
 @pytest.mark.skipif(BACKEND == "torch", reason="this is that run")
+@pytest.mark.slow
 def test_all_of_this_on_the_torch_back_end():
     assert " passed" in run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, KERAS_BACKEND="torch")

@@ -28,12 +28,14 @@ def scores(output):
 
 
 @pytest.mark.parametrize("name", ["pytorch", "accelerate", "optax", "keras"])
+@pytest.mark.slow
 def test_an_example_learns_the_digits(name, capsys):
     run_example(name, 100)
     [loss] = scores(capsys.readouterr().out)
     assert loss < math.log(10) / 3  # A third of the loss of guessing.
 
 
+@pytest.mark.slow
 def test_the_lightning_example_searches_in_step_in_the_processes_that_lightning_launches():
     two_processes = {"PL_TRAINER_ACCELERATOR": "cpu", "PL_TRAINER_STRATEGY": "ddp", "PL_TRAINER_DEVICES": "2"}
     first, second = scores(run_python(ROOT / "examples/with_lightning.py", 100, cwd=".", **two_processes))
@@ -41,6 +43,7 @@ def test_the_lightning_example_searches_in_step_in_the_processes_that_lightning_
     assert [path.name for path in Path().rglob("*.ckpt")] == ["epoch=4-step=100.ckpt"]  # The full run's alone.
 
 
+@pytest.mark.slow
 def test_the_transformers_example_tunes_a_pretrained_model_for_accuracy(capsys):
     run_example("transformers", "--steps=50", "--batch-size=8", "--held-out=64")
     [accuracy] = scores(capsys.readouterr().out)

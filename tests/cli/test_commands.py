@@ -182,6 +182,7 @@ def test_no_trial_exceeds_the_highest_peak():
     assert max(trial["peak"] for trial in json.loads(done.stdout)["trials"]) <= 1e-3
 
 
+@pytest.mark.slow
 def test_ray_starts_locally_without_an_address(private_ray):
     assert 0.0015 < json.loads(stepsize(*TUNE, "--json", "--ray", "job.py:train").stdout)["peak"] < 0.006
 

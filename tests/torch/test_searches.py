@@ -135,6 +135,7 @@ def test_a_loss_that_pops_keys_leaves_the_batches_whole():
     assert all(batch.keys() == {"x", "y"} for batch in batches)
 
 
+@pytest.mark.slow
 def test_the_suggestion_does_not_follow_noise():
     grid = {2.0**o: train(*build(), loader(), ss.cosine(2.0**o, warmup="5%").over(600), 600) for o in range(-8, -1)}
     suggestions = [ss.torch.range_test(*build(seed), loss, loader(), seed=seed).suggestion for seed in range(5)]
