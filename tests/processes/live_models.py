@@ -14,9 +14,11 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import stepsize as ss
+from stepsize.search.judging import costs
 from stepsize.torch.training.sharding import local
 
 warnings.simplefilter("ignore")
+costs._NEGLIGIBLE_SECONDS = math.inf  # On a busy machine, a search would plan other trials for a slower wrapper.
 distributed.init_process_group("gloo")
 RANK = distributed.get_rank()
 random = torch.Generator().manual_seed(0)
