@@ -30,9 +30,8 @@ plugins:
             filters: ["!^_", "!^on_"]
 nav:
   - Overview: index.md
-  - Find a rate: [tuning.md, commands.md, large-models.md, long-searches.md, range-test.md]
-  - Train with it: [training.md]
-  - Apply a schedule: [schedules.md, gallery.md, choosing.md, pytorch.md, frameworks.md, migration.md]
-  - Measure and act: [sharpness.md, batch-size.md, snapshots.md]
-  - Learn from logs: [logs.md, forecast.md]
+  - Find a rate: [tuning.md, commands.md, large-models.md, long-searches.md, quick-checks.md]
+  - Train with it: [training.md, batch-size.md]
+  - Apply a schedule: [choosing.md, schedules.md, frameworks.md, migration.md]
+  - Understand a finished run: [logs.md]
   - Reference: [cli.md, api.md, benchmarks.md]

@@ -1,4 +1,4 @@
-"""Draw the picture of each example in gallery.md: `python docs/draw_gallery.py`."""
+"""Draw the picture of each family in schedules.md: `python docs/draw_gallery.py`."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ import stepsize as ss
 DOCS = Path(__file__).parent
 WIDTH, HEIGHT, STEPS = 200, 70, 1000
 
-for text, file in re.findall(r"^\| `(.+?)` \|.*\((img/.+\.svg)\)", (DOCS / "gallery.md").read_text(), re.MULTILINE):
+for text, file in re.findall(r"^\| `(.+?)` \|.*\((img/.+\.svg)\)", (DOCS / "schedules.md").read_text(), re.MULTILINE):
     schedule = ss.parse(text).over(STEPS)
     points = " ".join(
         f"{t * WIDTH / STEPS:g},{(1 - schedule(t) / schedule.peak) * HEIGHT:.1f}" for t in range(0, STEPS, 4)

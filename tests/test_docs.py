@@ -28,7 +28,7 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch, recwarn):
 
 
 def test_the_gallery_shows_every_family():
-    shown = re.findall(r"^\| `(.+?)` \|", (ROOT / "docs" / "gallery.md").read_text(), re.MULTILINE)
+    shown = re.findall(r"^\| `(.+?)` \|.*\.svg", (ROOT / "docs" / "schedules.md").read_text(), re.MULTILINE)
     families = {kind for kind in ss.schedules.families.family.Family.__subclasses__() if hasattr(ss, kind.__name__)}
     assert {type(ss.parse(text).over(1000)) for text in shown} >= families | {ss.noam, ss.piecewise}
 
