@@ -1,8 +1,6 @@
 """What only a CUDA device shows."""
 
 import math
-import subprocess
-import sys
 import warnings
 from contextlib import contextmanager
 
@@ -11,8 +9,7 @@ import torch
 from torch import nn
 
 import stepsize as ss
-from tests.launcher import ROOT, private_store
-from tests.processes.test_sharding_frameworks import check_adapters_under
+from tests.processes.test_sharding_frameworks import check_adapters
 from tests.torch.digits import build, data, loss, state
 
 
@@ -144,46 +141,7 @@ def test_a_live_model_reaches_workers():
     assert 3e-3 < ss.torch.tune(*on_device(), steps=200, workers=2).peak < 0.3
 
 
+@pytest.mark.parametrize("script", ["sharding_frameworks.py", "sharded_lightning.py"])
 @pytest.mark.parametrize("sharding", ["fsdp", "deepspeed"])
-def test_trainer_and_accelerate_under(sharding, tmp_path):
-    pytest.importorskip("deepspeed" if sharding == "deepspeed" else "accelerate")
-    assert check_adapters_under(sharding, tmp_path, count=min(torch.cuda.device_count(), 2))
-
-
-LIGHTNING = """
-import sys, lightning as pl, torch, stepsize as ss
-from tests.adapters.support import close_to, cosine, watching_updates
-
-class Module(pl.LightningModule):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.layer = torch.nn.Linear(4, 1)
-    def training_step(self, x):
-        return 0.1 + (self.layer(x) - x.sum(1, keepdim=True)).square().mean()
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters())
-
-def train(schedule):
-    quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
-    callbacks = [ss.lightning.Callback(schedule)]
-    trainer = pl.Trainer(strategy=sys.argv[1], devices=1, max_steps=10, callbacks=callbacks, **quiet)
-    trainer.fit(Module(), torch.utils.data.DataLoader(torch.randn(64, 4), 4))
-    return sum(schedule.losses[-3:]) if isinstance(schedule, ss.Trial) else None
-
-with watching_updates() as updates:
-    train("cosine(0.1, warmup=3)")
-assert list(dict.fromkeys(updates.rates)) == close_to(cosine(0.1, 10, 3)), updates.rates
-assert 0.01 < ss.tune(train, 100, maximize=False).peak < 10
-"""
-
-
-@pytest.mark.parametrize("strategy", ["fsdp", "deepspeed_stage_1", "deepspeed_stage_2", "deepspeed_stage_3"])
-def test_lightning_under(strategy, tmp_path):
-    pytest.importorskip(strategy.partition("_")[0].replace("fsdp", "lightning"))
-    (tmp_path / "job.py").write_text(LIGHTNING)
-    with private_store() as environment:
-        done = subprocess.run(
-            [sys.executable, tmp_path / "job.py", strategy], cwd=ROOT, env=environment, capture_output=True, text=True
-        )
-    assert done.returncode == 0, done.stderr[-4000:]
+def test_adapters_on_sharded_models(script, sharding, tmp_path):
+    assert check_adapters(script, sharding, tmp_path, count=min(torch.cuda.device_count(), 2))

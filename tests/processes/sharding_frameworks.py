@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlugin
-from accelerate.state import AcceleratorState
+from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, FullyShardedDataParallelPlugin
+from accelerate.state import AcceleratorState, PartialState
 from torch import nn
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
@@ -95,9 +95,26 @@ def under_deepspeed():
     yield "search", ss.tune(lambda trial: with_trainer(trial, deepspeed=config(3)), 60, maximize=False).peak
 
 
+def allow_fsdp_on_cpus():
+    """FSDP itself runs on CPUs, but Accelerate ignores its plugin there."""
+    start = AcceleratorState.__init__
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # FSDP1 takes its usual "cpu:0" for another device.
+
+    def start_sharded(self, *arguments, fsdp_plugin=None, **options):
+        start(self, *arguments, fsdp_plugin=fsdp_plugin, **options)
+        if fsdp_plugin:
+            self.fsdp_plugin = fsdp_plugin
+            self.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+
+    AcceleratorState.__init__ = start_sharded
+
+
 def under_fsdp():
+    if not torch.cuda.is_available():
+        allow_fsdp_on_cpus()
     for version in (1, 2):
-        sharding = {"fsdp": True, "fsdp_config": {"fsdp_version": version}}
+        sharding = {"fsdp": True, "fsdp_config": {"version": version, "sync_module_states": False}}
+        sharding["save_strategy"] = "no"  # On CPUs, FSDP1 crashes as it gathers a checkpoint.
         yield f"Trainer, FSDP{version}", rates(with_trainer, SCHEDULE, **sharding)
         plugin = FullyShardedDataParallelPlugin(fsdp_version=version)
         yield f"Accelerate, FSDP{version}", rates(with_accelerate, SCHEDULE, fsdp_plugin=plugin)
