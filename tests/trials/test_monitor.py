@@ -69,3 +69,23 @@ def test_what_is_known_of_the_loss_settles_a_doubtful_rise():
     rising, relapsing = np.minimum(0.5 + T / 200, 2.0), np.where(T > 1000, 1.2, FALL)
     assert troubles(rising, may_rise=False)
     assert troubles(relapsing, may_rise=True) is None
+
+
+@pytest.mark.parametrize(
+    ("level_then", "first_loss", "is_accepted"),
+    [(0.4, 1.5, True), (0.4, 0.4, False), (None, 2.4, False)],
+    ids=["harder data", "one update spoils the weights again", "untrained weights"],
+)
+def test_a_rise_is_put_down_to_the_data_only_if_good_weights_show_it_too(level_then, first_loss, is_accepted):
+    monitor = Monitor.for_a_run(2000, 0)
+    rising = enumerate(np.where(T > 1000, 1.5, FALL).tolist(), 1)
+    update = next(update for update, loss in rising if monitor.add(loss) and monitor.judge(update, 1))
+    monitor.go_on(update, level_then)
+    for later, loss in enumerate([first_loss] + [1.5] * 200, update + 1):
+        if trouble := monitor.add(loss) and monitor.judge(later, 1):
+            break
+    assert bool(trouble) != is_accepted
+
+
+def test_a_network_that_dies_at_once_after_a_small_spike():
+    assert troubles(np.where(T == 30, 6.3, np.full(2000, 2.3)), noise=0.02)[1].cause == "dead network"

@@ -22,7 +22,7 @@ _CLEAR_FALL, _AS_UNTRAINED = 0.15, 0.1  # Shares of the first level.
 _EARLY, _WILD = 20, 10.0  # Blocks; times the first level.
 _FLAT = 0.1  # Of the usual deviation.
 _HEALING = 0.7  # What remains of a rise that is going away.
-_SPIKE = 3.0  # Times the level.
+_SPIKE = 2.0  # Times the level.
 _BANDS, _ANY_RATE = 4, 999  # In an octave of the rate; the band of the warm-up.
 
 
@@ -51,7 +51,7 @@ class Monitor:
         above: For how many blocks the level has been too high.
         has_spiked: Whether a loss has been far above the untrained one since the last calm block.
         rose_at_once: Whether the loss rose before it had clearly fallen.
-        troubled: In the first block after the run has gone back, the level that it had risen to.
+        troubled: In the first block after the run has gone back, the level from which the trouble is still there.
         accepted: The highest level that healthy weights have shown, on harder data. No rise to it is trouble.
         ceiling: The highest level that is no rise.
     """
@@ -78,6 +78,11 @@ class Monitor:
     def for_a_run(cls, total: int | None, warmup: int, *, may_rise: bool | None = None) -> Monitor:
         """Return a monitor whose patience suits a run's length."""
         return cls(min(max(total // _BLOCKS, _SHORTEST), _LONGEST) if total else _UNKNOWN_LENGTH, warmup, may_rise)
+
+    @property
+    def level(self) -> float | None:
+        """That of the latest block."""
+        return self.levels[-1] if self.levels else None
 
     @property
     def is_calm(self) -> bool:
@@ -116,9 +121,12 @@ class Monitor:
             return None
         return self._judge_level(finite, update, rate)
 
-    def go_on(self, update: int) -> None:
-        """Forget the trouble, as the run has gone back to sound weights."""
-        self.troubled = self.levels[-1] if self.above else None
+    def go_on(self, update: int, level: float | None = None) -> None:
+        """Forget the trouble, as the run has gone back to sound weights, which had this level or else the first."""
+        level = (self.start or 0.0) if level is None else level
+        # Only weights that were as good as any can show that the data has changed.
+        can_tell = self.above and level <= (self.ceiling or 0.0)
+        self.troubled = (level + self.levels[-1]) / 2 if can_tell else None
         if self.rose_at_once:  # It turned out to be trouble.
             self.may_rise, self.rose_at_once = False, False
         self.losses, self.earlier, self.levels = [], [], []
@@ -148,7 +156,8 @@ class Monitor:
         best = min((own for at, own in self.best.items() if at >= band - 1), default=level)
         best = max(best, self.accepted)
         margin = max(_OF_THE_FALL * (start - best), _OF_THE_LEVEL * best, _DEVIATIONS * self.scatter)
-        if self.troubled is not None and min(level, first) > max((best + self.troubled) / 2, best + margin):
+        # The very first loss counts too, since one update at too high a rate can spoil the weights again.
+        if self.troubled is not None and min(level, first, losses[0]) > max(self.troubled, best + margin):
             self.accepted = best = level  # Sound weights do no better, so the data has changed.
         has_fallen = start - best > max(_CLEAR_FALL * start, _DEVIATIONS * self.scatter)
         is_untrained = abs(level - start) < _AS_UNTRAINED * start

@@ -14,10 +14,12 @@ class Copy:
 
     Attributes:
         update: The updates that were finished when it was taken; −1 while it holds nothing.
+        level: The loss then, if it was known.
     """
 
     def __init__(self, folder: Path | None) -> None:
         self.update, self.contents, self._folder = -1, Contents({}, {}), folder
+        self.level: float | None = None
 
     @torch.no_grad()
     def add(self, name: str, tensor: Tensor) -> None:
@@ -25,7 +27,7 @@ class Copy:
         self.contents.tensors[name] = tensor.to("cpu", copy=True)
 
     @torch.no_grad()
-    def take(self, live: Contents, update: int) -> None:
+    def take(self, live: Contents, update: int, level: float | None) -> None:
         """Copy the live state."""
         self.update, room = -1, self.contents.tensors
         if _forms(room) != _forms(live.tensors):
@@ -35,7 +37,7 @@ class Copy:
             room |= {name: torch.empty_like(live.tensors[name], device="cpu") for name in live.tensors - room.keys()}
         for name, tensor in live.tensors.items():
             room[name].copy_(tensor)
-        self.contents, self.update = Contents(room, live.layout), update
+        self.contents, self.update, self.level = Contents(room, live.layout), update, level
 
 
 def _forms(tensors: dict[str, Tensor]) -> dict[str, tuple[torch.Size, torch.dtype]]:

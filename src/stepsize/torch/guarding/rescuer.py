@@ -124,7 +124,7 @@ class Rescuer:
 
     def _start(self) -> None:
         self._copies[1].update = -1
-        self._copies[0].take(self._state.read(), update := self._scheduler.last_epoch)
+        self._copies[0].take(self._state.read(), update := self._scheduler.last_epoch, self._monitor.level)
         self._monitor.calm_until, self._timed_from = update, (update, time.perf_counter())
 
     def _before_a_step(self) -> None:
@@ -138,7 +138,7 @@ class Rescuer:
 
     def _copy(self, now: int) -> None:
         started, (since, then) = time.perf_counter(), self._timed_from
-        min(self._copies, key=lambda copy: copy.update).take(self._state.read(), now)
+        min(self._copies, key=lambda copy: copy.update).take(self._state.read(), now, self._monitor.level)
         self._timed_from = now, time.perf_counter()
         pace = (started - then) / max(now - since, 1)
         wait = largest((self._timed_from[1] - started) / pace / _SHARE_OF_TIME)
@@ -153,7 +153,7 @@ class Rescuer:
         scheduler._cut(1 if is_lost else rescue.factor)
         if is_lost:
             raise RunLostError(self._why_lost(rescue))
-        self._monitor.go_on(now)
+        self._monitor.go_on(now, copy.level)
         self._next_copy = now + _FEWEST_BLOCKS * self._monitor.block
         self.rescues.append(rescue)
         _tell(rescue)
