@@ -3,8 +3,8 @@
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -61,6 +61,11 @@ def _redirect(stack: ExitStack, log: TextIO) -> None:
         stack.callback(os.dup2, saved, descriptor)
         os.dup2(log.fileno(), descriptor)
     stack.callback(_flush)
+    for stream in (sys.stdout, sys.stderr):  # Loggers that were made earlier hold these.
+        if stream not in (sys.__stdout__, sys.__stderr__):
+            with suppress(AttributeError):
+                _replace(stack, stream, "write", log.write)
+    _redirect_displays(stack, log)
     streams: list[Any] = [_Stream(log, "stdout"), _Stream(log, "stderr")]
     stack.enter_context(redirect_stdout(streams[0]))
     stack.enter_context(redirect_stderr(streams[1]))
@@ -69,8 +74,26 @@ def _redirect(stack: ExitStack, log: TextIO) -> None:
         release()
         return sys.breakpointhook(*args, **kwargs)
 
-    stack.callback(setattr, sys, "breakpointhook", sys.breakpointhook)
-    sys.breakpointhook = debug
+    _replace(stack, sys, "breakpointhook", debug)
+
+
+def _redirect_displays(stack: ExitStack, log: TextIO) -> None:
+    """In a notebook, progress bars, tables and figures go by neither stream. The log gets their text."""
+    if not (shell := (ipython := sys.modules.get("IPython")) and ipython.get_ipython()):
+        return
+
+    def publish(data: Mapping[str, object], *_: object, update: bool = False, **__: object) -> None:
+        if not update and "text/plain" in data:
+            print(data["text/plain"], file=log)
+
+    _replace(stack, shell.display_pub, "publish", publish)
+    _replace(stack, shell.display_pub, "clear_output", lambda *_, **__: None)
+
+
+def _replace(stack: ExitStack, owner: object, name: str, value: object) -> None:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    stack.callback(setattr, owner, name, before)
 
 
 def _flush() -> None:
