@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.text import Text
 
 from stepsize.search.judging.costs import Outlook
 from stepsize.trials import processes
@@ -15,18 +16,21 @@ from stepsize.trials.record import TrialRecord
 from stepsize.trials.running import HARMLESS_PEAK
 from stepsize.trials.trial import Trial
 
-_SECONDS_BETWEEN_GUESSES = 3.0  # Each takes a twentieth of a second.
+_SHARE_FOR_GUESSES = 0.1  # Of the search's time, at most.
+_USUAL_GUESS = 0.05  # Seconds.
 
 
 def duration(seconds: float) -> str:
     """Write a time as a person would."""
     if seconds < 120:
-        return f"{seconds:.{int(seconds < 10)}f} s"
+        return f"{seconds:.{int(seconds < 9.95)}f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 class _Display(Progress):
     """A bar where someone is watching a terminal, and lines of text where they were asked for or in a notebook."""
+
+    _status = ""
 
     def __init__(self, description: str, total: float, show: bool | None) -> None:
         console, in_notebook = Console(stderr=True, force_jupyter=False), "ipykernel" in sys.modules
@@ -40,14 +44,17 @@ class _Display(Progress):
             TextColumn("{task.description}", markup=False),
             BarColumn(),
             TaskProgressColumn(),
-            TextColumn("{task.fields[left]}"),
             console=console,
             transient=True,
             refresh_per_second=2,
             redirect_stdout=sys.stdout.isatty(),
             disable=not has_bar,
         )
-        self._task = self.add_task(description, total=total, left="")
+        self._task = self.add_task(description, total=total)
+
+    def get_renderables(self) -> Iterable[Any]:
+        """The status has its own line, on which a narrow terminal wraps it and cuts nothing off."""
+        return [*super().get_renderables(), Text(self._status)]
 
     def note(self, text: str) -> None:
         """Print a line above the bar."""
@@ -80,14 +87,12 @@ class RunProgress(_Display):
             return
         before, then = self._first = self._first or (done, time.monotonic())
         left = (time.monotonic() - then) / (done - before) * (self._total - done) if done > before else None
-        label, rest = (
-            f"Update {done:,}, loss {sum(losses) / len(losses):.4g}",
-            f"about {duration(left)} left" if left else "",
-        )
-        self.update(self._task, completed=done, description=label, left=rest)
+        label = f"Update {done:,}, loss {sum(losses) / len(losses):.4g}"
+        self._status = f"about {duration(left)} left" if left else ""
+        self.update(self._task, completed=done, description=label)
         if self._logs and (tenths := 10 * done // self._total) > self._tenths:
             self._tenths = tenths
-            self.note("; ".join(filter(None, [label, rest])))
+            self.note("; ".join(filter(None, [label, self._status])))
 
 
 class SearchProgress(_Display):
@@ -102,23 +107,28 @@ class SearchProgress(_Display):
     def __init__(self, outlook: Outlook, step_name: str, show: bool | None) -> None:
         self._outlook, self._step_name = outlook, step_name
         self.running: dict[int, Trial] = {}
-        self._guess, self._guessed = "", time.monotonic()
+        self._guess, self._next_guess = "", time.monotonic() + _USUAL_GUESS / _SHARE_FOR_GUESSES
         super().__init__("Tuning", outlook.total, show)
 
     def guess(self, result: Callable[[], Any]) -> None:
         """Show the best guess so far now and then, given the function that concludes the search."""
-        if not self.is_watched or self._is_silent or time.monotonic() < self._guessed + _SECONDS_BETWEEN_GUESSES:
+        if not self.is_watched or self._is_silent or (start := time.monotonic()) < self._next_guess:
             return
-        found, self._guessed = result(), time.monotonic()
+        found, before = result(), self._guess
+        self._next_guess = start + (time.monotonic() - start) / _SHARE_FOR_GUESSES
+        self._guess = ""
         if found.interval:
-            self._guess = f"best guess {found.peak:g} ({found.interval[0]:g} to {found.interval[1]:g}); "
+            self._guess = f"Best guess so far: {found.peak:g} ({found.interval[0]:g} to {found.interval[1]:g})"
+        if self._logs and self._guess != before:
+            self.note(self._guess or "The trials so far support no guess")
 
     def _time_left(self, done: float) -> str:
         _, total, pace, is_timed, _ = self._outlook
-        left = (
-            f"about {duration(max(total - done, 0) * pace)} left" if pace and is_timed else "estimating the time left"
-        )
-        return self._guess + left
+        if not (pace and is_timed):
+            return "estimating the time left"
+        if done >= total:  # The first trials run whatever they cost, so more may come.
+            return "the budget is spent"
+        return f"about {duration(left)} left" if (left := (total - done) * pace) >= 1 else "nearly done"
 
     def get_renderables(self) -> Iterable[Any]:
         """Bring the count up to date each time the bar is drawn."""
@@ -126,7 +136,8 @@ class SearchProgress(_Display):
         done = self._outlook.spent + sum(len(t.losses) * self._outlook.shares.get(str(t._size), 1) for t in running)
         label = f"Trial {running[-1].number}, {running[-1].steps:,} {self._step_name}" if running else "Tuning"
         for task in self.task_ids:
-            self.update(task, completed=done, total=self._outlook.total, description=label, left=self._time_left(done))
+            self.update(task, completed=done, total=self._outlook.total, description=label)
+        self._status = "; ".join(filter(None, [self._guess, self._time_left(done)]))
         return super().get_renderables()
 
     def count(self, trial: TrialRecord, outlook: Outlook) -> None:
