@@ -42,7 +42,7 @@ def save_tuning(result: Mapping[str, Any], path: Path) -> None:
             "effects": [_figure(partial(draw_effect, result, name), (4.4, 3.2)) for name in result["effects"]],
             "fitted": result["fitted"] and _figure(partial(draw_fitted, result)),
             "trend": result["trend"] and _figure(partial(draw_trend, result)),
-            "curves": [_figure(partial(draw_curves, *rung), (4.4, 3.2)) for rung in reported],
+            "curves": [_figure(partial(draw_curves, *rung), (5.2, 3.2)) for rung in reported],
             "schedule": schedule and _figure(partial(picture.draw, [schedule]), (8, 2.6)),
         }
 

@@ -1,6 +1,8 @@
 """Plots of a search, a range test, a horizon sweep and a fit, from their results as plain data."""
 
+import statistics
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -8,12 +10,14 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 
+from stepsize.report.scales import fit_range, fit_values
 from stepsize.schedules.picture import new_axes, tidy
 from stepsize.trials import breakdown
 from stepsize.trials.running import HARMLESS_PEAK
 
 ACCENT, INK = "#c2410c", "#1e3a5f"
-_BLOWN_UP = 5  # A training loss that rises by more than so many times its first may leave the picture.
+_HUES = "Greens", "Blues", "Purples", "Greys", "RdPu", "YlOrBr"
+_MAGNIFIED = "\nmagnified near the best"
 
 
 def by_rung(result: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
@@ -27,43 +31,75 @@ def by_rung(result: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
     return groups
 
 
-def fit_range(ax: Axes, low: float, high: float) -> None:
-    """Show these values, and let those that blew up leave the picture."""
-    margin = 0.08 * (high - low) or 0.05 * abs(high) or 1
-    ax.set_ylim(low - margin, high + margin)
-    ax.ticklabel_format(axis="y", useOffset=False)
+def rung_colours(groups: Mapping[str, Sequence[Mapping[str, Any]]]) -> dict[str, Any]:
+    """Give each group a colour that darkens with its length. Several sizes have a hue each."""
+    by_size: dict[str | None, list[str]] = {}
+    for label, trials in groups.items():
+        by_size.setdefault(trials[0]["size"], []).append(label)
+    colours: dict[str, Any] = {}
+    for hue, labels in zip(cycle(_HUES if len(by_size) > 1 else ["viridis_r"]), by_size.values()):
+        shades = np.linspace(0.9, 0.4 if len(by_size) > 1 else 0.2, len(labels))[::-1]
+        colours |= dict(zip(labels, colormaps[hue](shades), strict=True))
+    return colours
+
+
+def advice_label(result: Mapping[str, Any]) -> str:
+    """Name the advised peak in a plot of trials at today's settings, which it may not be meant for."""
+    is_moved = any(effect["value"] != effect["today"] for effect in result["effects"].values())
+    return f"use {result['peak']:g}" + ",\nwith the new settings" * is_moved
+
+
+def legend_beside(ax: Axes, title: str | None = None) -> None:
+    """Put the legend where it hides no trial."""
+    ax.legend(title=title, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+
+
+def frame_scores(
+    ax: Axes, runs: Sequence[tuple[float, float | None]], needed: Sequence[float], metric: str, *, maximize: bool
+) -> None:
+    """Fit the axes to some peaks and scores, and mark at the edge each run that has no place on them."""
+    scores = [score for _, score in runs if score is not None]
+    is_magnified = False
+    if scores or needed:
+        middle = (statistics.median_high if maximize else statistics.median_low)(scores or needed)
+        is_magnified = fit_values(ax, scores or needed, [*needed, middle], maximize=maximize)
+    low, high = ax.get_ylim()
+    diverged = [peak for peak, score in runs if score is None]
+    beyond = [peak for peak, score in runs if score is not None and not low <= score <= high]
+    for peaks, marker, label in (diverged, "x", "diverged"), (beyond, "v" if maximize else "^", "off the scale"):
+        if peaks:
+            edge = [0.03 if maximize else 0.97] * len(peaks)
+            ax.plot(peaks, edge, marker, color="crimson", transform=ax.get_xaxis_transform(), label=label)
+    direction = "higher" if maximize else "lower"
+    tidy(ax, "peak learning rate", f"{metric} ({direction} is better)" + _MAGNIFIED * is_magnified)
+    ax.yaxis.label.set_parse_math(False)
+    if runs:
+        ax.set_xscale("log")
+        legend_beside(ax)
 
 
 def draw_valleys(result: Mapping[str, Any], ax: Axes | None = None) -> Axes:
     """Draw the score against the peak, a line for each length."""
     ax = ax or new_axes()
     groups, sign = by_rung(result), -1 if result["maximize"] else 1
-    shown: list[float] = []
-    colours = colormaps["viridis"](np.linspace(0.8, 0, len(groups)))
-    for (label, trials), colour in zip(groups.items(), colours, strict=True):
-        scored = [trial for trial in trials if not trial["diverged"]]
+    needed: list[float] = []
+    for label, colour in rung_colours(groups).items():
+        scored = [trial for trial in groups[label] if not trial["diverged"]]
         scores = [trial["score"] for trial in scored]
         ax.plot([trial["peak"] for trial in scored], scores, "o-", color=colour, ms=4, label=label)
         if scores:  # Scores up to the best are of runs that trained; those after it may be astronomical.
-            shown += scores[: int(np.argmin(sign * np.array(scores))) + 1]
+            needed += scores[: int(np.argmin(sign * np.array(scores))) + 1]
     untrained = [trial for trial in result["trials"] if trial["peak"] <= HARMLESS_PEAK and trial["score"] is not None]
     if untrained:
-        shown.append(untrained[0]["score"])
-        ax.axhline(shown[-1], color="grey", ls=":", label="untrained")
-    if diverged := [trial["peak"] for trials in groups.values() for trial in trials if trial["diverged"]]:
-        edge = [0.03 if result["maximize"] else 0.97] * len(diverged)
-        ax.plot(diverged, edge, "x", color="crimson", transform=ax.get_xaxis_transform(), label="diverged")
+        needed.append(untrained[0]["score"])
+        ax.axhline(needed[-1], color="grey", ls=":", label="untrained")
     if result["interval"]:
-        ax.axvspan(*result["interval"], color=ACCENT, alpha=0.12, lw=0, label="holds the best, 9 times in 10")
-        ax.axvline(result["peak"], color=ACCENT, label=f"use for {result['steps']:,}: {result['peak']:g}")
-    if shown:
-        fit_range(ax, min(shown), max(shown))
-    direction = "higher" if result["maximize"] else "lower"
-    tidy(ax, "peak learning rate", f"{result['metric'] or 'score'} ({direction} is better)")
-    ax.yaxis.label.set_parse_math(False)
-    if groups:
-        ax.set_xscale("log")
-        ax.legend(fontsize="small")
+        ax.axvspan(
+            *result["interval"], color=ACCENT, alpha=0.12, lw=0, label="holds the full run's\nbest, 9 times in 10"
+        )
+        ax.axvline(result["peak"], color=ACCENT, label=advice_label(result))
+    runs = [(trial["peak"], trial["score"]) for trials in groups.values() for trial in trials]
+    frame_scores(ax, runs, needed, result["metric"] or "score", maximize=result["maximize"])
     return ax
 
 
@@ -85,15 +121,18 @@ def draw_effect(result: Mapping[str, Any], name: str, ax: Axes) -> None:
         ax.set_xticks(sorted(ticks), [f"{tick:.10g}" for tick in sorted(ticks)])
     elif effect["scale"] == "ratio" and values.max() > 10 * (least := values[values > 0].min(initial=np.inf)):
         ax.set_xscale("log") if values.min() else ax.set_xscale("symlog", linthresh=least)
+    # The doubt far from any trial would flatten the curve.
+    fit_range(ax, max(low.min(), middle.min() - np.ptp(middle)), high.max())
     tidy(ax, name, "gain in the full run")
-    ax.legend(fontsize="x-small")
+    ax.legend(fontsize="small", loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
 
 
 def draw_curves(title: str, trials: Sequence[Mapping[str, Any]], ax: Axes) -> None:
     """Draw the training losses of trials of one size and length."""
     peaks = [trial["peak"] for trial in trials]
     shade = LogNorm(min(peaks) / 1.01, max(peaks) * 1.3)
-    ends: list[float] = []
+    sound: list[breakdown.Floats] = []
+    broken: list[breakdown.Floats] = []
     for trial in trials:
         curve = np.array(trial["curve"], float)
         middles = (np.arange(len(curve)) + 0.5) * trial["updates"] / max(len(curve), 1)
@@ -101,13 +140,15 @@ def draw_curves(title: str, trials: Sequence[Mapping[str, Any]], ax: Axes) -> No
             middles, curve, lw=1.2, color=colormaps["plasma"](0.9 * shade(trial["peak"])), label=f"{trial['peak']:g}"
         )
         if len(finite := curve[np.isfinite(curve)]):
-            is_sound = not trial["diverged"] and finite.max() - finite[0] < _BLOWN_UP * abs(finite[0])
-            ends += [finite.min(), finite.max() if is_sound else finite.min() if ends else finite[0]]
-    if ends:
-        fit_range(ax, min(ends), max(ends))
-    tidy(ax, "update", "training loss")
+            (broken if trial["diverged"] else sound).append(finite)
+    # Half of the curves are shown whole however far they rise, and the rest unless they dwarf those.
+    shown = sound or [np.array([own.min(), own[0]]) for own in broken]
+    is_magnified = bool(shown) and fit_values(
+        ax, np.concatenate(shown), [statistics.median_low(own.max() for own in shown)]
+    )
+    tidy(ax, "update", "training loss" + _MAGNIFIED * is_magnified)
     ax.set_title(title, fontsize="medium")
-    ax.legend(title="peak", fontsize="x-small", title_fontsize="x-small", ncols=1 + (len(trials) > 5))
+    legend_beside(ax, "peak")
 
 
 def draw_range_test(result: Mapping[str, Any], ax: Axes | None = None) -> Axes:

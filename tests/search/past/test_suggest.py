@@ -297,3 +297,21 @@ def test_a_table_keeps_its_own_direction_when_it_starts_a_search():
     runs = sweep().rename(columns={"loss": "accuracy"})
     runs["accuracy"] = [f"{100 - 10 * loss:.2f}%" for loss in runs["accuracy"]]
     assert ss.Search(1000, past=runs, maximize=False).settings.past.octave == pytest.approx(-9, abs=0.7)
+
+
+@pytest.mark.parametrize(("metric", "sign"), [("loss", 1), ("reward", -1)])
+def test_a_sweep_of_one_size_and_length_is_drawn_as_its_valley(tmp_path, metric, sign):
+    scores = {1e-4: 3.3, 3e-4: 3.1, 1e-3: 3.0, 3e-3: 3.08, 1e-2: 3.6, 3e-2: math.nan}
+    found = ss.suggest([{"lr": lr, metric: sign * (x + luck)} for lr, x in scores.items() for luck in (0.01, 0)])
+    lines = {line.get_label(): line.get_xydata() for line in found.plot().lines}
+    np.testing.assert_allclose(lines["best run at each peak"], [(lr, sign * x) for lr, x in scores.items()])
+    assert (lines["diverged"][0, 0], lines[f"use {found.peak:g}"][0, 0]) == (3e-2, found.peak)
+    found.save(tmp_path / "sweep.svg")
+    json.dumps(found.to_dict(), allow_nan=False)
+
+
+def test_an_inconclusive_journal_in_a_folder_is_named(tmp_path):
+    ss.tune(lambda trial: 1 / trial.steps + math.log2(trial.peak / 1e-3) ** 2, 200, journal=tmp_path / "good.jsonl")
+    with pytest.warns(UserWarning, match="inconclusive"):
+        ss.tune(lambda trial: trial.peak * math.nan, 200, journal=tmp_path / "bad.jsonl")
+    assert "inconclusive, and were skipped: 'bad.jsonl'" in str(ss.suggest(tmp_path))

@@ -14,7 +14,7 @@ from stepsize.search.model.law.terms import LENGTH, OCTAVE, SIZE
 from stepsize.search.model.observations import Floats
 from stepsize.search.past.coordinates import Coordinates
 from stepsize.search.past.runs import Runs
-from stepsize.search.past.suggestion import Length, Suggestion, on_the_prior
+from stepsize.search.past.suggestion import Length, Suggestion, Sweep, on_the_prior
 from stepsize.search.settings import rounded
 
 _FARTHEST_UNTRIED = 1.0  # Octaves beyond the values of a setting that runs have had.
@@ -22,6 +22,7 @@ _HIGHEST_CHANCE = 0.8
 _CLEAR_ODDS = 3.0
 _VARIED = 0.25  # Octaves.
 _SIGNED_SCALE = 20  # A signed score's spread counts as a part in so many of a loss.
+_PEAKS_AN_OCTAVE = 8  # That a plot tells apart.
 _SETTLING = 10  # Each round halves the way to the batch size that suits a number of updates.
 
 
@@ -38,7 +39,7 @@ class Reading:
         self._runs, self._given, self._notes = runs, dict(given), list(runs.notes)
         self._coordinates = coordinates = Coordinates(runs, given)
         self._points, scales = coordinates.points, coordinates.scales
-        self._law = self._fit(named_direction(runs.metric) if maximize is None else maximize)
+        self._law, self._maximize = self._fit(named_direction(runs.metric) if maximize is None else maximize)
         self._free = {column: scale for column, scale in scales.items() if scale.name not in given}
         held = {
             column: scales[column].position(given[scales[column].name]).item() for column in scales - self._free.keys()
@@ -77,10 +78,11 @@ class Reading:
             exponents=self._exponents(point),
             next_run=coordinates.run_at(self._adviser.most_telling(*place)) | self._given,
             notes=(*self._assumptions(point, length), *self._notes),
-            trend=self._trend(point),
+            trend=(trend := self._trend(point)),
+            sweep=None if trend else self._sweep(),
         )
 
-    def _fit(self, maximize: bool | None) -> Law:
+    def _fit(self, maximize: bool | None) -> tuple[Law, bool]:
         scores, roles = self._runs.frame["score"].to_numpy(), [each.role for each in self._coordinates.scales.values()]
         if np.nanmin(scores) > 0:
             scores = np.log(scores)
@@ -88,7 +90,7 @@ class Reading:
             low, middle, high = np.nanquantile(scores, [0.25, 0.5, 0.75])
             scores = np.arcsinh((scores - middle) / (high - low or 1) / _SIGNED_SCALE)
         if maximize is not None:
-            return Law(roles, self._points, -scores if maximize else scores)
+            return Law(roles, self._points, -scores if maximize else scores), maximize
         lower, higher = Law(roles, self._points, scores), Law(roles, self._points, -scores)
         if abs(odds := higher.log_evidence - lower.log_evidence) < _CLEAR_ODDS:
             raise ValueError(
@@ -96,7 +98,7 @@ class Reading:
                 "Say which, with maximize=True or maximize=False."
             )
         self._notes.append(f"The runs show that a {'higher' if odds > 0 else 'lower'} {self._runs.metric!r} is better.")
-        return higher if odds > 0 else lower
+        return (higher, True) if odds > 0 else (lower, False)
 
     def _spans(self, point: Floats) -> dict[int, tuple[float, float]]:
         """The ends of each axis along which the runs and a point differ."""
@@ -122,6 +124,14 @@ class Reading:
                 yield on_the_prior(name)
         if length and not coordinates.length:
             yield "The runs do not give their length, so they were taken to be as long as the new one."
+
+    def _sweep(self) -> Sweep:
+        ranked = self._runs.frame.sort_values("score", ascending=not self._maximize)
+        best = ranked.groupby(np.round(_PEAKS_AN_OCTAVE * np.log2(ranked["peak"].to_numpy())))[
+            ["peak", "score"]
+        ].first()
+        rows = [(peak, score if math.isfinite(score) else None) for peak, score in best.to_numpy().tolist()]
+        return Sweep(self._runs.metric, self._maximize, rows)
 
     def _trend(self, point: Floats) -> Trend | None:
         if not (spans := self._spans(point)):

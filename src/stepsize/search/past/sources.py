@@ -27,6 +27,7 @@ class Sources:
 
     searches: list[TuneResult] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def add(self, source: Any, named: Collection[str] = ()) -> None:
         """Read a file, a folder, a result, a data frame, rows, or a list of any of these."""
@@ -50,7 +51,13 @@ class Sources:
             self.searches.append(conclude(contents.settings, list(contents.trials.values())))
         elif path.is_dir() and (journals := [each for each in sorted(path.iterdir()) if file.is_journal(each)]):
             (found := Sources()).add(journals)
-            self.searches += [search for search in found.searches if search.conclusive] or found.searches
+            sound = [search for search in found.searches if search.conclusive]
+            self.searches += sound or found.searches
+            skipped = [
+                each.name for each, search in zip(journals, found.searches, strict=True) if not search.conclusive
+            ]
+            if sound and skipped:
+                self.notes.append(f"These searches are inconclusive, and were skipped: {listing(skipped)}.")
         else:
             try:
                 self.tables.append(_of_logs(path) if path.is_dir() else read_table(path, named, finished=True))

@@ -68,7 +68,7 @@ def suggest(
     suggestion = _suggest(sources, size, next(iter(asked), None), dict(given or {}), named, maximize)
     if not suggestion.conclusive:
         warnings.warn(f"There is no suggestion: {suggestion.reason}", stacklevel=2)
-    return suggestion
+    return replace(suggestion, notes=(*suggestion.notes, *sources.notes))
 
 
 def head_start(past: Any, settings: Settings) -> Past | None:

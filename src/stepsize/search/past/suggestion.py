@@ -21,6 +21,14 @@ class Length(NamedTuple):
     amount: float
 
 
+class Sweep(NamedTuple):
+    """The best score at each peak of some runs, which is None where all diverged."""
+
+    metric: str
+    maximize: bool
+    best: list[tuple[float, float | None]]
+
+
 def on_the_prior(name: str) -> str:
     """Say that the runs show nothing along an axis."""
     return f"The runs do not vary in {name}, so the way to the new run's {name} rests on the prior."
@@ -42,6 +50,7 @@ class Suggestion:
         next_run: The run that would remove most of the doubt about the peak.
         notes: What rests on the prior, and what was left out.
         trend: What `plot` draws.
+        sweep: What it draws instead, if the runs and the new one are all of one size and length.
         early_octave: From searches, log₂ of the best peak of a short trial, by which `past=` tells how alike a job is.
     """
 
@@ -57,6 +66,7 @@ class Suggestion:
     notes: tuple[str, ...] = ()
     trend: Trend | None = None
     early_octave: float | None = None
+    sweep: Sweep | None = None
 
     @property
     def conclusive(self) -> bool:
@@ -70,22 +80,23 @@ class Suggestion:
             "conclusive": self.conclusive,
             "exponents": exponents,
             "trend": self.trend and self.trend._asdict(),
+            "sweep": self.sweep and self.sweep._asdict(),
         }
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw the best peaks of the past runs, and the band that carries them to the new one."""
-        from stepsize.report.carrying import draw_trend
+        """Draw the band that carries the past runs' best peaks to the new one or, with no way to go, their scores."""
+        from stepsize.report.carrying import draw_suggestion
 
-        return draw_trend(self.to_dict(), ax)
+        return draw_suggestion(self.to_dict(), ax)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plot, as `.png` or `.svg`."""
-        from stepsize.report.carrying import draw_trend
+        from stepsize.report.carrying import draw_suggestion
         from stepsize.schedules import picture
 
         if Path(path).suffix.lower() not in (".png", ".svg"):
             raise ValueError(f"{path}: a plot ends in .png or .svg.")
-        picture.save(partial(draw_trend, self.to_dict()), Path(path))
+        picture.save(partial(draw_suggestion, self.to_dict()), Path(path))
 
     def __repr__(self) -> str:
         place = f" for {_described(self.target)}" * bool(self.target)
