@@ -38,7 +38,7 @@ class Clock:
         else:
             rows = np.unique(np.concatenate([cells.index for cells in table.columns.values()]))
             steps = pd.Series(np.arange(len(rows)), rows)
-        epochs = epochs[epochs.index.isin(steps.index)]
+        epochs = epochs[steps.index.get_indexer(epochs.index) >= 0]
         if _start_again_each_epoch(np.asarray(steps[epochs.index]), np.asarray(epochs)):
             steps = steps[epochs.index]
             if not steps_per_epoch:

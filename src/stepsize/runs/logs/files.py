@@ -13,12 +13,13 @@ from stepsize.runs.logs import columns
 from stepsize.runs.logs.formats import trackers
 from stepsize.runs.logs.formats.console import is_console, read_console
 from stepsize.runs.logs.formats.delimited import has_header, read_delimited
-from stepsize.runs.logs.formats.records import is_json, read_json
+from stepsize.runs.logs.formats.json_text import is_json, read_json
 from stepsize.runs.logs.table import Table, listing, plain_name
 
 LARGEST_TEXT = 2 * 10**9
 _MOST_RUNS = 1_000
 _MOST_SPLITS = 20
+_MOST_HOLES = 2
 _USUAL_FILES = ("metrics.csv", "results.csv", "summary.csv")  # Lightning, Ultralytics, timm
 _TEXT_SUFFIXES = (".csv", ".tsv", ".jsonl")
 _CONSOLE_SUFFIXES = (".log", ".txt", ".out", ".db")
@@ -73,10 +74,11 @@ def _named_by_its_file(table: Table, path: Path) -> Table:
 def _text_of(path: Path) -> str:
     if path.stat().st_size > LARGEST_TEXT:
         raise ValueError(f"The file is larger than the limit of {LARGEST_TEXT // 10**9} GB: keep every tenth row.")
-    # A crash can leave zero bytes at the end, and the CSVLogger of Keras on Windows ends lines in CR CR LF.
-    text = path.read_text(encoding=_encoding(path), errors="replace").rstrip("\0\x1a").lstrip("\n")
-    if "\0" in text[:1000]:
+    text = path.read_text(encoding=_encoding(path), errors="replace")
+    if len(re.findall("\0+", text[:1000])) > _MOST_HOLES:
         raise ValueError("This is not UTF-8 text. From a spreadsheet, save it as CSV UTF-8.")
+    # A crash leaves stretches of zero bytes, and files that were joined keep each one's byte order mark.
+    text = text.replace("\0", "").replace("\ufeff", "").rstrip("\x1a").lstrip("\n")
     if not text or text.isspace():
         raise ValueError("The file is empty.")
     return text

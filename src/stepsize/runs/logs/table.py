@@ -32,6 +32,8 @@ class Table:
     notes: list[str] = field(default_factory=list)
     empty: list[str] = field(default_factory=list)
     """The columns that have a name and no value."""
+    is_printed: bool = False
+    """Whether one program printed it. Losses side by side are then parts of one, where a table's may be of two runs."""
     length: int = 0
     """The rows of a finished CSV, with those whose cells are all empty."""
 

@@ -21,15 +21,21 @@ _SAMPLE = 200_000  # Characters at each end.
 _LONGEST_LINE = 4_000
 _MANY = 20  # Lines of a group.
 _FEWEST_LINES = 2
+_LAST_LINES = 200
+_BLOCK = 5_000  # Lines. The matches of so few stay in the cache.
 _NO_WORDS = "0123456789.,+ #=>█▏▎▍▌▋▊▉━-"  # Numbers, spacing and progress bars.
 _VARYING = f"[{_NO_WORDS}]"
+_DIGIT_OF_A_NAME = r"(?<=[a-z_])\d(?=[a-z_]* ?loss)|(?<=loss)\d|(?<=loss_)\d|\d(?=d loss)"
 _COUNT = r"\d[\d,]*"
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?\b")
+_LOOKALIKES = {"\b": "", "\u00a0": " ", "\u202f": " ", "−": "-"}  # As a web page or a progress bar leaves them.
+_ANY_DIGIT = str.maketrans("123456789", "0" * 9)
 # A position such as `10/391` or `[ 10/391]`, which is no date, size or time.
 _COUNTER = re.compile(rf"(?<![\w/.:,-])(?P<value>{_COUNT}) ?/ *(?P<total>{_COUNT})(?![\w/.])")
 _EPOCH_OF_A_SPLIT = re.compile(r"\btrain: +(?P<value>\d+) \[", re.I)
 # A line that is a bare count, then nothing but names with their values.
 _COUNT_FIRST = re.compile(rf" *(?P<value>\d+)(?=(?:\s+[a-z][\w/]*[\s:=]+{pairs.NUMBER})+\s*$)", re.I)
-_RUNNING_MEAN = re.compile(rf" \( *(?P<value>{pairs.NUMBER})\)", re.I)
+_RUNNING_MEAN = re.compile(rf"\s*\( *(?P<value>{pairs.NUMBER})\)", re.I)
 _QUALIFIERS = re.compile(
     r"learning|global|total|loss|max|min|best|final|base|initial|peak|num|(?:lm|\w+)(?= loss)", re.I
 )
@@ -59,12 +65,19 @@ def is_console(text: str, named: Collection[str]) -> bool:
 
 def read_console(text: str, named: Collection[str]) -> Table:
     """Read every named number, with a row for each line."""
-    lines = _plain(text).split("\n")
+    text, notes = _plain(text), []
+    if _has_decimal_commas(text):
+        text = re.sub(r"(?<=\d),(?=\d)", ".", text)
+        notes.append("Commas in numbers were read as decimal marks.")
+    lines = text.split("\n")
+    if _ends_half_written(lines):
+        lines.pop()
+        notes.append("The last line is half-written, and was skipped.")
     cells = _cells(lines)
     asked = set(map(columns.words, named))
     measured = [name for name in cells if _is_measured(name) or columns.words(name) in asked]
     measured = measured or [name for name in cells if columns.is_training(name) or columns.is_held_out(name)]
-    table = Table({}, planned=_stated_length(cells), planned_epochs=_stated_epochs(cells))
+    table = Table({}, planned=_stated_length(cells), planned_epochs=_stated_epochs(cells), notes=notes, is_printed=True)
     clock = _clock(cells, [cells[name].index for name in measured], table)
     # The settings that a program prints first have names such as `learning_rate` too.
     first = min((own.index[0] for own in clock.values() if len(own)), default=0)
@@ -74,7 +87,23 @@ def read_console(text: str, named: Collection[str]) -> Table:
 
 
 def _plain(text: str) -> str:
-    return (pairs.COLOUR.sub("", text) if "\x1b" in text else text).replace("\b", "")
+    for mark, plain in _LOOKALIKES.items():
+        text = text.replace(mark, plain)
+    return pairs.COLOUR.sub("", text) if "\x1b" in text else text
+
+
+def _has_decimal_commas(text: str) -> bool:
+    """Whether losses and rates are printed as `2,31`, as Java and .NET do in many countries."""
+    tail = text[-_SAMPLE // 10 :]
+    found = (match for match in pairs.NAMED.finditer(tail) if _is_measured(match["name"]))
+    marks = (re.match(r"[-+]?\d+(?:([.,])\d+)+", tail[match.start("value") :][:50]) for match in found)
+    return {mark[1] for mark in marks if mark} == {","}
+
+
+def _ends_half_written(lines: list[str]) -> bool:
+    """Whether the last line has no end, and is only the start of lines like it. Many a whole one has no end either."""
+    *earlier, last = (line.translate(_ANY_DIGIT).rstrip() for line in lines[-_LAST_LINES:])
+    return "0" in last and last not in earlier and any(line.startswith(last) for line in earlier)
 
 
 @cache
@@ -100,14 +129,16 @@ def _fields(line: str) -> Iterator[_Field]:
             yield _Field(name, *match.span("value"))
             yield _Field({_EPOCH: _EPOCHS, _STEP: _STEPS, _BATCH: _BATCHES}[name], *match.span("total"))
     for start, name in clocks.items():
-        if number := re.match(r"\d{1,3}(?:,\d{3})+\b|\d+(?:\.\d+)?", line[start:]):
+        if number := _THOUSANDS.match(line[start:]) or re.match(r"\d+(?:\.\d+)?", line[start:]):
             yield _Field(name, start, start + number.end())
     for match in pairs.NAMED.finditer(line):
         if not (pairs.CLOCK.match(line, match.start()) or re.match(r"[:/]\d", line[match.end() :])):
             split = split_before(match.start())
             # In `0.7 (0.9)`, the first is of one batch. Validation's result is the second, the mean so far.
             mean = _RUNNING_MEAN.match(line, match.end()) if split not in ("", "train") else None
-            yield _Field(_full_name(line, match, split), *(mean or match).span("value"))
+            start, end = (mean or match).span("value")
+            grouped = _THOUSANDS.match(line, start)
+            yield _Field(_full_name(line, match, split), start, grouped.end() if grouped else end)
 
 
 def _full_name(line: str, match: re.Match[str], split: str) -> str:
@@ -127,8 +158,10 @@ def _cells(lines: list[str]) -> dict[str, pd.Series[float]]:
     pieces: defaultdict[str, list[pd.Series[float]]] = defaultdict(list)
     singles: defaultdict[str, dict[int, float]] = defaultdict(dict)
     for rows in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
-        if len(rows) >= _MANY:
-            rows = _read_alike(every[rows].tolist(), rows, pieces)
+        read = len(rows)
+        while min(len(rows), read) >= _MANY:  # `L1 loss` and `L2 loss` have the same words, but not one pattern.
+            left = _read_alike(every[rows].tolist(), rows, pieces)
+            rows, read = left, len(rows) - len(left)
         for row in rows.tolist():
             for name, start, end in reversed([*_fields(lines[row])]):
                 singles[name][row] = _number(lines[row][start:end])
@@ -147,30 +180,35 @@ def _read_alike(lines: list[str], rows: np.ndarray, pieces: dict[str, list[pd.Se
     for start, end in places:
         if start < position:
             return rows
-        pattern += _loosely(sample[position:start]) + r"([-+\d.,]*\d(?:[eE][-+]?\d+)?|-?[a-zA-Z]+)"
+        pattern += _loosely(sample[position:start]) + r"([-+0-9.,]*[0-9](?:[eE][-+]?[0-9]+|)|-?[a-zA-Z]+)"
         position = end
-    found = re.findall(f"(?m)^(?:{pattern}|)()[^\n]*", "\n".join(lines))
-    by_place = list(zip(*found, strict=True))
-    fits = np.array(by_place[0], object) != ""
-    for name, field in fields.items():
-        texts = np.array(by_place[places.index(field[1:])], object)[fits]
-        try:
-            values = texts.astype(float)
-        except ValueError:
-            values = np.array([_number(text) for text in texts])
-        pieces[name].append(pd.Series(values, rows[fits]))
-    unfit: np.ndarray = rows[~fits]
-    return unfit
+    split, unfit = re.compile(f"(?:{pattern}|)[^\n]*\n", re.ASCII).split, []
+    for first in range(0, len(lines), _BLOCK):
+        # Each line gives the empty text before it, and then its numbers or None.
+        _, *found = split("\n".join([*lines[first : first + _BLOCK], ""]))
+        texts, own = np.array(found, object).reshape(-1, len(places) + 1), rows[first : first + _BLOCK]
+        fits = texts[:, 0].astype(bool)
+        for name, field in fields.items():
+            pieces[name].append(pd.Series(_numbers(texts[fits, places.index(field[1:])]), own[fits]))
+        unfit.append(own[~fits])
+    return np.concatenate(unfit)
 
 
 def _loosely(text: str) -> str:
     """Return a pattern for this text with any other numbers, spacing and progress in its bar."""
-    *parts, last = re.split(f"({_VARYING}+)", text)
+    *parts, last = re.split(f"((?:(?!{_DIGIT_OF_A_NAME}){_VARYING})+)", text, flags=re.I)
     patterns = [f"{_VARYING}*" if index % 2 else re.escape(part) for index, part in enumerate(parts)]
     if parts and not last:  # What stands just before a value must not swallow its digits or its sign.
         pieces = re.findall(r"\d+| +|.", parts[-1])
         patterns[-1] = "".join(r"\d+" if x.isdigit() else " *" if x.isspace() else re.escape(x) for x in pieces)
     return "".join(patterns) + re.escape(last)
+
+
+def _numbers(texts: np.ndarray) -> np.ndarray:
+    try:
+        return np.fromiter(map(float, texts.tolist()), float, len(texts))
+    except ValueError:
+        return np.array([_number(text) for text in texts])
 
 
 def _number(text: str) -> float:
@@ -193,7 +231,7 @@ def _stated_epochs(cells: dict[str, pd.Series[float]]) -> int | None:
 
 def _clock(cells: dict[str, pd.Series[float]], measured: list[pd.Index], table: Table) -> dict[str, pd.Series[float]]:
     """Give each line that measures something the step or the epoch that was printed with it, or last before it."""
-    rows = np.unique(np.concatenate([np.empty(0, int), *measured]))
+    rows = np.flatnonzero(np.bincount(np.concatenate([np.empty(0, int), *measured])))
     empty = pd.Series(np.empty(0), np.empty(0, int))
     name, total = (_STEP, _STEPS) if _STEP in cells else (_BATCH, _BATCHES)
     counts, totals, epochs = (cells.get(each, empty) for each in (name, total, _EPOCH))

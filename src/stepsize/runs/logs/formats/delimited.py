@@ -14,7 +14,7 @@ from stepsize.runs.logs import columns
 from stepsize.runs.logs.table import ABSENT, GROUPED, Table, plain_name
 
 _SEPARATORS = ",;\t| "
-_HEAD_LINES = 60
+_HEAD, _HEAD_LINES = 10**6, 60
 _TITLE_LINES = 8
 _VALUE = re.compile(r"[\s:=]\[?[+-]?\d")
 _MOST_COLUMNS = 20_000
@@ -53,13 +53,19 @@ def read_delimited(text: str, named: Collection[str], *, finished: bool) -> Tabl
 
 def has_header(text: str, named: Collection[str]) -> bool:
     """Whether a line near the top has cells that name a table's columns, whatever text its rows may hold."""
-    asked = set(map(columns.words, named))
-    rows = (_cells(line, mark) for line in text.split("\n", _TITLE_LINES)[:_TITLE_LINES] for mark in ",;\t")
-    return any(
-        sum(columns.is_known(name) or columns.words(name) in asked for name in names[:100] if not _VALUE.search(name))
-        > 1
-        for names in rows
-    )
+    asked, lines = set(map(columns.words, named)), text[:_HEAD].split("\n")[:_HEAD_LINES]
+
+    def is_header(row: int, mark: str) -> bool:
+        names = _cells(lines[row], mark)[:100]
+        known = [name for name in names if columns.is_known(name) or columns.words(name) in asked]
+        # A title has no cells of numbers under it, and a printed `step,10,loss,2.5` has them in itself.
+        return (
+            sum(not _VALUE.search(name) for name in known) > 1
+            and not any(map(_is_number, names))
+            and any(_is_number(cell) for line in lines[row + 1 :] for cell in _cells(line, mark)[:100])
+        )
+
+    return any(is_header(row, mark) for row in range(min(_TITLE_LINES, len(lines))) for mark in ",;\t")
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import pandas as pd
 
-from stepsize.runs.logs.formats.records import table_of
+from stepsize.runs.logs.formats.records import block_of, table_of
 from stepsize.runs.logs.table import Table, plain_name
 
 _BLOCK, _HEADER = 32_768, struct.Struct("<IHB")  # LevelDB's log: a checksum, a length and a kind for each chunk.
@@ -72,7 +72,7 @@ def read_wandb(files: Iterable[Path]) -> dict[str, Table]:
     for path in sorted(files):
         records = (dict(_fields(record)).get(_HISTORY) for record in _records(path.read_bytes()))
         histories.setdefault(plain_name(path.stem), []).extend(_row(record) for record in records if record)
-    return {name: table_of(rows) for name, rows in histories.items()}
+    return {name: table_of([block_of(rows)]) for name, rows in histories.items()}
 
 
 def _stacked(metrics: dict[Any, pd.DataFrame]) -> Table:
