@@ -134,4 +134,41 @@ def test_a_cut_to_less_than_the_last_decimal_is_no_zero(saved):
 def test_many_stairs_name_the_family_that_they_follow(saved):
     schedule = ss.cosine(0.6, warmup=5).over(300)
     found = audit(saved({"step": t, "lr": schedule(t // 10)} for t in np.arange(0, 3000, 2).tolist()))
-    assert f"stairs along {ss.cosine(0.6, warmup=50).over(3000)}" in str(found)
+    assert f"Schedule: {schedule} (stepped once every 10 updates)" in str(found)
+    assert found.schedule(found.run.steps) == pytest.approx(found.run.rates, abs=0.02 * 0.6)
+
+
+@pytest.mark.parametrize(("warmup", "epochs"), [(5, 300), (20, 300), (5, 100)])
+def test_a_cosine_over_epochs_that_runs_during_its_warmup(warmup, epochs, saved):
+    def rate(epoch):
+        return 0.6 * epoch / warmup if epoch < warmup else 0.3 * (1 + math.cos(math.pi * epoch / epochs))
+
+    found = audit(saved(f"Train: {e} [{b}/125] LR: {rate(e):.3e}" for e in range(epochs) for b in (0, 50, 100, 124)))
+    assert (found.stairs.every, found.findings) == (125, ())
+    assert found.stairs.schedule == (ss.constant(0.6, warmup=warmup) * ss.cosine(1)).over(epochs)
+    assert found.to_dict()["stairs"]["schedule"] in found.verdict
+
+
+@pytest.mark.parametrize("between", [" | ", "\n"])
+@pytest.mark.parametrize("names", [("3D loss", "rgb loss"), ("L1 loss", "L2 loss")])
+def test_parts_without_a_total_are_summed(names, between, saved):
+    first, second = names
+    run = read(saved(f"step {t}\n{first}: {loss(t):.4f}{between}{second}: {1 / t:.4f}" for t in STEPS))
+    assert sorted(run.loss.name.split(" + ")) == sorted(names)
+    assert run.loss.values == pytest.approx([loss(t) + 1 / t for t in STEPS], abs=2e-4)
+    assert "--loss" in run.notes[0]
+
+
+def test_a_total_is_known_by_its_value(saved):
+    run = read(saved(f"step {t} cls loss {loss(t):.4f} joint loss {loss(t) + 1:.4f} box loss 1.0" for t in STEPS))
+    assert run.loss.name == "joint loss"
+
+
+def test_a_running_mean_is_no_part(saved):
+    assert read(saved(f"step {t} cur_loss {loss(t):.4f} avg_loss 3.0" for t in STEPS)).loss.name == "cur_loss"
+
+
+def test_a_generators_loss_may_rise(saved):
+    path = saved(f"step {t} Loss_D: {1 / t:.4f} Loss_G: {1 + t / 100:.4f}" for t in STEPS)
+    for found in (audit(path), audit(read(path, loss="Loss_G"))):
+        assert "No faults found in the loss (only NaN" in str(found)

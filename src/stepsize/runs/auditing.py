@@ -1,18 +1,18 @@
 """What a run really did, and what went wrong in it."""
 
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from stepsize.runs.added_terms import stages
 from stepsize.runs.findings import Finding
 from stepsize.runs.loss_checks import is_meant_to_fall, loss_findings
 from stepsize.runs.rate_checks import RateChecks
 from stepsize.runs.reading import read
 from stepsize.runs.recovery import TOLERANCE, recover
-from stepsize.runs.recovery.search import behind_epoch_rows, behind_rounding
+from stepsize.runs.recovery.search import Stairs, behind_epoch_rows, behind_rounding, stairs_of
 from stepsize.runs.recovery.trace import Trace
 from stepsize.runs.run import Floats, Ints, Run, Series
 from stepsize.schedules import Schedule, piecewise
@@ -31,12 +31,14 @@ class Audit:
             on the clock of `run.unit`. None if no rate was logged, or no expression fits.
         error: Its largest miss, as a share of the peak.
         findings: What went wrong, in the order of the steps. Empty for a healthy run.
+        stairs: The family behind `schedule`, where that only lists the stairs of a rate held for each epoch.
     """
 
     run: Run
     schedule: Schedule | None
     error: float | None
     findings: tuple[Finding, ...]
+    stairs: Stairs | None = None
 
     @property
     def verdict(self) -> str:
@@ -46,7 +48,11 @@ class Audit:
             return "unknown, as the log has no learning rate"
         if self.schedule is None:
             return f"none fits the logged rates within {TOLERANCE:.0%} of the peak"
-        return str(self.schedule) + (" (in epochs)" if run.unit == "epoch" else "")
+        if self.stairs is None:
+            return str(self.schedule) + (" (in epochs)" if run.unit == "epoch" else "")
+        if self.stairs.every is None:
+            return f"{self.stairs.schedule} (followed in stairs)"
+        return f"{self.stairs.schedule} (stepped once every {self.stairs.every:,} {run.unit}s)"
 
     @property
     def checked(self) -> str:
@@ -89,6 +95,7 @@ class Audit:
             "resumes": [resume.step for resume in run.resumes],
             "schedule": self.schedule and str(self.schedule),
             "error": self.error,
+            "stairs": self.stairs and {**vars(self.stairs), "schedule": str(self.stairs.schedule)},
             "findings": [vars(finding).copy() for finding in self.findings],
             "checked": self.checked,
             "notes": list(run.notes),
@@ -100,9 +107,8 @@ class Audit:
         lines = [f"{run.name}: up to {run.at(run.last_step)}{planned}", f"Schedule: {self.verdict}"]
         if self.error is not None:
             group = f", the highest of {len(run.groups)} groups" if len(run.groups) > 1 else ""
-            lines.append(
-                f"  within {self.error:.2%} of the peak at all {len(run.rate):,} rows of {run.rate.name}{group}"
-            )
+            error, where = (self.stairs.error, "stairs") if self.stairs else (self.error, f"{len(run.rate):,} rows")
+            lines.append(f"  within {error:.2%} of the peak at all {where} of {run.rate.name}{group}")
             if run.steps[0] > 0.01 * run.last_step:
                 lines.append(f"  no rate was logged before {run.at(run.steps[0])}, so that part is inferred")
         lines += [
@@ -125,7 +131,7 @@ def audit(run: Run | str | os.PathLike[str]) -> Audit:
     """
     run = run if isinstance(run, Run) else read(run)
     if not run.rate:
-        return Audit(run, None, None, _in_order(loss_findings(run, planned_rises=np.empty(0, np.int64))))
+        return _with_loss_checked(Audit(run, None, None, ()), rises=np.empty(0, np.int64))
     trace = Trace(run.steps, run.rates)
     if found := behind_rounding(trace, run.planned):
         run, trace = _reread(run, *found)
@@ -133,13 +139,21 @@ def audit(run: Run | str | os.PathLike[str]) -> Audit:
     if recovery.fit is None and run.unit == "epoch" and (found := behind_epoch_rows(trace, run.planned)):
         run, trace = _reread(run, *found)
         recovery = recover(trace, run.planned)
-    if recovery.fit and trace.is_stairs and isinstance(recovery.schedule, piecewise):
-        run = replace(run, notes=(*run.notes, f"The rate moves in stairs along {recovery.fit.schedule}."))
-    findings = list(RateChecks(run, trace, recovery.fit).findings())
+    is_listed = isinstance(recovery.schedule, piecewise)
+    stairs = stairs_of(trace, run.planned, run.steps_per_epoch) if is_listed else None
+    findings = tuple(RateChecks(run, trace, recovery.fit).findings())
     rises = trace.steps[trace.jumps[trace.moves[trace.jumps - 1] > 0]]
-    planned_rises = np.setdiff1d(rises, [finding.step for finding in findings])
-    findings += loss_findings(run, planned_rises)
-    return Audit(run, recovery.schedule, recovery.error, _in_order(findings))
+    return _with_loss_checked(Audit(run, recovery.schedule, recovery.error, findings, stairs), rises)
+
+
+def _with_loss_checked(found: Audit, rises: Ints) -> Audit:
+    """Add the faults of the loss to those of the rate, which jumped up at the steps `rises`."""
+    run = found.run
+    planned_rises = np.setdiff1d(rises, [finding.step for finding in found.findings])
+    parts, notes = stages(run, rises) if is_meant_to_fall(run) else ([run], [])
+    findings = [*found.findings, *(finding for part in parts for finding in loss_findings(part, planned_rises))]
+    in_order = tuple(sorted(findings, key=lambda finding: finding.step))
+    return replace(found, run=replace(run, notes=(*run.notes, *notes)), findings=in_order)
 
 
 def _reread(run: Run, schedule: Schedule, reading: str) -> tuple[Run, Trace]:
@@ -151,7 +165,3 @@ def _reread(run: Run, schedule: Schedule, reading: str) -> tuple[Run, Trace]:
 
 def _lines(logged: list[Series]) -> dict[str, tuple[Ints, Floats]]:
     return {series.name: (series.steps, series.values) for series in logged if series}
-
-
-def _in_order(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    return tuple(sorted(findings, key=lambda finding: finding.step))

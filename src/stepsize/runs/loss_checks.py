@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from scipy import ndimage
 
+from stepsize.runs import added_terms
 from stepsize.runs.findings import Finding
 from stepsize.runs.run import Floats, Ints, Mask, Run, Series
 from stepsize.trials import breakdown
@@ -20,6 +21,7 @@ _RELAPSE_SHARE = 0.25  # A fine-tune's loss hardly falls, so a share of its fall
 _RELAPSE_FALL = 0.2
 _NEAR_ZERO = 0.1
 
+_UNLESS_A_TERM = " It rose in one step: if the loss gained a term there, this is no fault."
 _LOWER_THE_PEAK = "Lower the peak, lengthen the warm-up or clip gradients, and resume from a checkpoint before it."
 
 
@@ -42,7 +44,9 @@ def loss_findings(run: Run, planned_rises: Ints) -> Iterator[Finding]:
             step, what = int(loss.steps[finite_until]), _describe(loss.values[finite_until])
         else:
             step, what = int(steps[relapsed_at]), f"rose to {values[relapsed_at:].max():.3g} and did not come back"
-        yield Finding("divergence", step, f"The loss diverged at {run.at(step)}: it {what}.", _LOWER_THE_PEAK)
+        # A noisy loss with a new term may hardly fall, and then looks just like one that collapsed.
+        doubt = _UNLESS_A_TERM if relapsed_at is not None and added_terms.clean_step(values) else ""
+        yield Finding("divergence", step, f"The loss diverged at {run.at(step)}: it {what}.{doubt}", _LOWER_THE_PEAK)
     if len(stray := loss.steps[:finite_until][lost[:finite_until]]):
         message = (
             f"The loss spiked to NaN or infinity at {run.at(stray[0])} and recovered; rows like it: {len(stray):,}."
@@ -55,8 +59,8 @@ def loss_findings(run: Run, planned_rises: Ints) -> Iterator[Finding]:
 def is_meant_to_fall(run: Run) -> bool:
     """Whether a rise of the loss is a fault. A policy's loss starts at about zero, or wanders around it."""
     values = run.loss.values[np.isfinite(run.loss.values)]
-    if len(values) < breakdown.FEWEST_LOSSES:
-        return True
+    if run.is_adversarial or len(values) < breakdown.FEWEST_LOSSES:
+        return not run.is_adversarial
     wanders = np.count_nonzero(np.diff(np.sign(values[values != 0]))) > 2
     return not (wanders or values[0] == 0 or (run.has_reward and abs(values[0]) < _NEAR_ZERO))
 

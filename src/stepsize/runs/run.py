@@ -60,6 +60,8 @@ class Run:
         planned: The length that the run was meant to have, if the log says.
         steps_per_epoch: The updates in an epoch, if given or if the log shows them.
         has_reward: Whether a reward was logged, as in reinforcement learning, whose loss is not meant to fall.
+        is_adversarial: Whether the loss is that of a GAN's two rivals, which is not meant to fall either.
+        new_terms: The step from which a part of the loss counts, for each that was zero or not logged at first.
         resumes: Where training was started again.
         notes: What was skipped or assumed in reading.
     """
@@ -75,6 +77,8 @@ class Run:
     resumes: tuple[Resume, ...] = ()
     notes: tuple[str, ...] = ()
     has_reward: bool = False
+    is_adversarial: bool = False
+    new_terms: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def steps(self) -> Ints:

@@ -1,14 +1,13 @@
 """From a table to a run: which column is what."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from stepsize.runs.logs import columns
+from stepsize.runs.logs import choice, columns, losses
 from stepsize.runs.logs.clock import ROW, Clock
-from stepsize.runs.logs.table import Table, listing
+from stepsize.runs.logs.table import Table
 from stepsize.runs.run import Run, Series
 
 _LARGEST_RATE = 1e30
@@ -27,7 +26,7 @@ def assemble(
     if not table.columns:
         raise NothingLoggedError("Nothing has been logged yet.")
     rates = {column: _rates(table, column) for column in _rate_columns(table, rate)}
-    training, validation = _losses(table, loss)
+    training, validation = losses.losses(table, loss)
     if not (rates or training or validation):
         raise NothingLoggedError(
             "No column looks like a rate or a loss: name one with rate= or loss= (--rate, --loss). "
@@ -49,6 +48,7 @@ def assemble(
         table.notes.append(f"No column looks like a loss: name it with loss= (--loss). There are {table.listing()}.")
     if shift and not clock.lead:
         table.notes.append("The log numbers updates from 1. Its rates are placed one step earlier, counting from 0.")
+    late = losses.late_terms(table, *training) if training else {}
     run = Run(
         name=name,
         rate=groups.get(leader.name, leader),
@@ -60,6 +60,8 @@ def assemble(
         unit=clock.unit,
         planned=_planned(table, clock),
         has_reward=bool(columns.matches("reward", table.columns)),
+        is_adversarial=training is not None and losses.is_adversarial(table, training[0]),
+        new_terms={column: int(term.steps[0]) for column, own in late.items() if (term := clock.series(column, own))},
         steps_per_epoch=clock.steps_per_epoch,
         resumes=tuple(replace(resume, step=resume.step - shift) for resume in resumes),
         notes=tuple(table.notes),
@@ -67,27 +69,6 @@ def assemble(
     if not (run.rate or run.loss or run.validation):
         raise ValueError(f"No row has both a step and a rate or loss. The columns are {table.listing()}.")
     return run
-
-
-def _named(table: Table, role: str, asked: str) -> str:
-    """Find the column that the user named, whatever its letter case and punctuation."""
-    if asked in table.columns:
-        return asked
-    alike = [name for name in table.columns if columns.words(name) == columns.words(asked)]
-    if len(alike) != 1:
-        raise ValueError(f"There is no column {asked!r:.120} for the {role}. The columns are {table.listing()}.")
-    return alike[0]
-
-
-def _only(table: Table, role: str, found: list[str]) -> str | None:
-    """Return the one column among those that fit a role equally. Copies of one another count as one."""
-    if len(found) > 1 and len({columns.words(name).removeprefix("train ") for name in found}) == 1:
-        first, *others = (table.columns[name].index for name in found)
-        if first.append(others).is_unique:  # One name in two kinds of line: the rarer kind sums up an epoch.
-            return max(found, key=lambda name: len(table.columns[name]))
-    if any(not table.columns[name].equals(table.columns[found[0]]) for name in found[1:]):
-        raise ValueError(f"Several columns could be the {role}: {listing(found)}. Name one with {role}= (--{role}).")
-    return found[0] if found else None
 
 
 def _step_column(table: Table) -> str | None:
@@ -135,7 +116,7 @@ def _clock(table: Table, asked: str | None, steps_per_epoch: int | None) -> Cloc
     if asked is None:
         step = _step_column(table) or (None if epoch else _counter(table))
     else:
-        step = ROW if asked == ROW else _named(table, "step", asked)
+        step = ROW if asked == ROW else choice.named(table, "step", asked)
         if columns.matches("epoch", [step]):
             step, epoch = None, step
     if step is None and epoch is None:
@@ -151,10 +132,10 @@ def _clock(table: Table, asked: str | None, steps_per_epoch: int | None) -> Cloc
 
 def _rate_columns(table: Table, asked: str | None) -> list[str]:
     if asked is not None:
-        return [_named(table, "rate", asked)]
+        return [choice.named(table, "rate", asked)]
     found = columns.matches("rate", table.columns)
     if found and columns.is_plain("rate", found[0]):  # Two plain names are rivals, not parameter groups.
-        return [str(_only(table, "rate", found))]
+        return [str(choice.only(table, "rate", found))]
     return [name for name in found if len(table.counts(name))]  # Not a word, such as an lr_scheduler's name.
 
 
@@ -167,43 +148,6 @@ def _rates(table: Table, column: str) -> pd.Series[float]:
             f"rate= (--rate). The columns are {table.listing()}."
         )
     return rates.clip(lower=0)
-
-
-def _losses(table: Table, asked: str | None) -> tuple[tuple[str, pd.Series[float]] | None, dict[str, pd.Series[float]]]:
-    """Return the training loss, with its name, and the validation losses. A loss named by hand is the only one."""
-    if asked is not None:
-        column = _named(table, "loss", asked)
-        values = _measured(table, column)
-        return (None, {column: values}) if columns.matches("validation", [column]) else ((column, values), {})
-    validation = {column: _measured(table, column) for column in columns.matches("validation", table.columns)}
-    found = columns.matches("loss", table.columns)
-    if not (found or validation) and (found := _falling(table, columns.is_training)):
-        table.notes.append(f"{found[0]!r} is taken to be the loss, since it falls.")
-        validation = {column: _measured(table, column) for column in _falling(table, columns.is_held_out)}
-    if len(found) > 1 and columns.matches("loss part", found) == found:
-        twins = [column for column in validation if columns.matches("loss part", ["train" + column[3:]])]
-        total = _sum({column: _measured(table, column) for column in found})
-        return total, dict([_sum({column: validation[column] for column in twins})]) if twins else validation
-    column_or_none = _only(table, "loss", found)
-    return (column_or_none, _measured(table, column_or_none)) if column_or_none else None, validation
-
-
-def _falling(table: Table, is_split: Callable[[str], bool]) -> list[str]:
-    """Return the columns named only for their data, such as `train`, that fall as a loss does and no accuracy would."""
-    named = {name: table.counts(name) for name in table.columns if is_split(name)}
-    return [name for name, own in named.items() if len(own) > 1 and own.median() < own.iloc[0]]
-
-
-def _sum(parts: dict[str, pd.Series[float]]) -> tuple[str, pd.Series[float]]:
-    return " + ".join(parts), pd.concat(parts, axis=1, join="inner").sum(axis=1, skipna=False)
-
-
-def _measured(table: Table, column: str) -> pd.Series[float]:
-    """Return a loss, without NaNs that only pad the rows between its measurements."""
-    values = table.numbers(column)
-    finite = np.flatnonzero(values.notna().to_numpy())
-    is_padded = len(finite) > 1 and np.median(np.diff(finite)) >= 2
-    return values.dropna() if is_padded else values
 
 
 def _leading_group(groups: list[Series]) -> Series:

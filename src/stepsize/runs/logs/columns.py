@@ -14,6 +14,7 @@ type Role = Literal[
     "planned",
     "epochs",
     "reward",
+    "rival",
     "run",
     "split",
     "key",
@@ -24,7 +25,17 @@ _LR = "(lr|learning ?rate)"
 _TRAIN = "(train|training|trn|tr)"
 _VALID = "(val|valid|validation|eval|evaluation|dev)"
 _NOT_A_RATE = "(momentum|decay|betas?|scale|mult|multiplier|factor|ratio|max|min|base|initial|peak|final|warmup|loss)"
+_MEAN = "(avg|average|mean|running|smooth|smoothed)"
+_RIVAL = "(g|d|gen|dis|disc|generator|discriminator)"
 _NOT_A_LOSS = "(scale|scaler|weight|std|min|max|best|time)"
+_WHOLE_LOSS = (
+    rf"({_TRAIN} )?loss step|batch loss",  # Lightning's value for one step beats its mean over the epoch.
+    "loss",  # Beside this, the train_loss of transformers is one mean over the whole run.
+    rf"{_TRAIN} ?loss|loss {_TRAIN}|({_TRAIN} )?(total loss|loss total)",
+    rf"({_TRAIN} )?(loss epoch|epoch loss)",
+    rf"({_TRAIN} )?(cur|last|step|iter) loss",
+    rf"({_TRAIN} )?({_MEAN} loss|loss {_MEAN})",
+)
 
 # Patterns for a name in lower case, with single spaces between its words. The best comes first.
 NAMES: dict[Role, tuple[str, ...]] = {
@@ -42,10 +53,7 @@ NAMES: dict[Role, tuple[str, ...]] = {
         f"base {_LR}",  # With no other rate, this is the rate of the groups that have no multiplier.
     ),
     "loss": (
-        rf"({_TRAIN} )?loss step|batch loss",  # Lightning's value for one step beats its mean over the epoch.
-        "loss",  # Beside this, the train_loss of transformers is one mean over the whole run.
-        rf"{_TRAIN} ?loss|loss {_TRAIN}|({_TRAIN} )?total loss",
-        rf"({_TRAIN} )?(loss epoch|epoch loss)",
+        *_WHOLE_LOSS,
         rf"(?!.*\b({_VALID}|test|{_NOT_A_LOSS})\b)(.+ )?loss( .+)?",
         rf"({_TRAIN} )?(cost|nll|objective|cross entropy|xent)|trl",  # llm.c writes trl and tel.
     ),
@@ -58,6 +66,7 @@ NAMES: dict[Role, tuple[str, ...]] = {
     "planned": (r"(total|max|num train(ing)?|train) (steps|iters|iterations|updates)|max (iter|update)",),
     "epochs": (r"(total|max|num|num train|n) epochs?|epochs|epoch num",),
     "reward": (r"(.+ )?(rewards?|ep rew mean|episod\w+ returns?)( mean)?",),
+    "rival": (rf"({_TRAIN} )?({_RIVAL} ?loss|loss ?{_RIVAL})",),  # The two sides of a GAN.
     "run": (r"run( name| id)?|experiment|trial( id)?",),
     "split": ("mode|phase|split|stage|subset",),
     "key": (r"tag|key|metric( name)?",),
@@ -81,6 +90,11 @@ def matches(role: Role, names: Iterable[str]) -> list[str]:
 def is_plain(role: Role, name: str) -> bool:
     """Whether a name is of the kind that fits a role best."""
     return re.fullmatch(NAMES[role][0], words(name)) is not None
+
+
+def is_whole_loss(name: str) -> bool:
+    """Whether a loss is named only for its data or its time, and not for what it measures."""
+    return any(re.fullmatch(pattern, words(name)) for pattern in _WHOLE_LOSS)
 
 
 def is_training(word: str) -> bool:

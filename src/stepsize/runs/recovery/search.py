@@ -9,6 +9,7 @@ from stepsize import schedules as ss
 from stepsize.runs.recovery.fits import Fit, error_of
 from stepsize.runs.recovery.templates import LENGTHS, Template, templates
 from stepsize.runs.recovery.trace import Trace
+from stepsize.runs.run import Ints
 
 TOLERANCE = 0.02
 """The largest miss of a recovered schedule, as a share of the peak."""
@@ -17,7 +18,7 @@ _PRICE_OF_ARGUMENT = 3.0  # One more argument must cut the error by this factor.
 _ROWS_FITTED = 400
 _MOST_PARTS = 4
 _MOST_CORNERS = 32
-_MOST_STAIRS = 200
+_MOST_STAIRS = 1_000
 _ROUNDING = 0.75  # Of the last digit: half, and some for the fit.
 _FEWEST_UNEVEN_STAIRS = 12  # A few cuts by hand would fit some family by chance.
 
@@ -30,6 +31,21 @@ class Recovery:
     error: float | None
     fit: Fit | None = None
     """The one family that explains the rates. If they are held for an epoch, it passes through the corners."""
+
+
+@dataclass(frozen=True)
+class Stairs:
+    """A family that the rate follows in stairs.
+
+    Attributes:
+        schedule: The family. It counts stairs if `every` is known, and else steps.
+        every: The length of each stair, if they are even.
+        error: The largest miss of a stair, as a share of the peak.
+    """
+
+    schedule: ss.Schedule
+    every: int | None
+    error: float
 
 
 def recover(trace: Trace, planned: int | None = None) -> Recovery:
@@ -88,7 +104,7 @@ def _best_family(trace: Trace, planned: int | None = None) -> Fit | None:
     sample = trace.thinned(_ROWS_FITTED)
     best, best_score = None, np.inf
     for template in templates(trace):
-        price = _PRICE_OF_ARGUMENT ** len(template.free)
+        price = _PRICE_OF_ARGUMENT**template.size
         if trace.precision * price >= best_score or len(template.free) >= max(len(trace), 2):
             break
         fit = Fit(template, sample).improved()
@@ -125,17 +141,48 @@ def _with_round_peak(line: ss.linear, trace: Trace) -> ss.linear:
     return line
 
 
+def stairs_of(trace: Trace, planned: int | None, epoch: float | None) -> Stairs | None:
+    """Find the family behind stairs as it was typed: in epochs, if it was stepped once in each."""
+    if (corners := _corners(trace)) is None:
+        return None
+    if even := _even_stairs(corners, trace):
+        numbers, length = even
+        every = round(epoch if epoch and abs(length / epoch - 1) < 0.02 else length)
+        fit = _best_family(Trace(numbers, corners.rates), planned and round(planned / every))
+        return Stairs(fit.schedule, every, fit.error) if fit else None
+    fit = _family_behind_stairs(trace, planned)
+    return Stairs(fit.schedule, None, fit.error) if fit else None
+
+
 def _family_behind_stairs(trace: Trace, planned: int | None) -> Fit | None:
     """Fit the corners of stairs, which a smooth schedule makes when it is stepped once an epoch."""
+    if (corners := _corners(trace)) is None:
+        return None
+    if even := _even_stairs(corners, trace):
+        numbers, length = even
+        return _best_family(Trace((numbers * length).round().astype(np.int64), corners.rates), planned)
+    return _best_family(corners, planned) if len(corners) - corners.warmup_end >= _FEWEST_UNEVEN_STAIRS else None
+
+
+def _corners(trace: Trace) -> Trace | None:
+    """Return where each stair starts, if there are enough to show a family."""
     corners = trace[trace.changes]
     rises_again = np.any(corners.turns > corners.warmup_end)
-    if not trace.is_stairs or len(corners) < (6 if rises_again else 3):
-        return None
-    epochs = np.arange(len(corners))
-    even = epochs * np.polyfit(epochs, corners.steps, 1)[0]
-    if np.ptp(corners.steps - even) <= 1.5 * np.diff(trace.steps).max():  # Each stair shows up to a row late.
-        return _best_family(Trace(even.round().astype(np.int64), corners.rates), planned)
-    return _best_family(corners, planned) if len(corners) - corners.warmup_end >= _FEWEST_UNEVEN_STAIRS else None
+    return corners if trace.is_stairs and len(corners) >= (6 if rises_again else 3) else None
+
+
+def _even_stairs(corners: Trace, trace: Trace) -> tuple[Ints, float] | None:
+    """Return each stair's number and their common length. Near a cosine's ends, a few may be printed alike."""
+    gaps = np.diff(corners.steps)
+    spans = (
+        np.maximum(np.round(gaps / np.median(gaps)), 1) if len(gaps) >= _FEWEST_UNEVEN_STAIRS else np.ones(len(gaps))
+    )
+    for numbers in (np.arange(len(corners)), np.append(0, np.cumsum(spans, dtype=np.int64))):
+        length = float(np.polyfit(numbers, corners.steps, 1)[0])
+        is_even = np.ptp(corners.steps - numbers * length) <= 1.5 * np.diff(trace.steps).max()  # Up to a row late.
+        if is_even and numbers[-1] <= 1.2 * len(gaps):
+            return numbers, length
+    return None
 
 
 def _four_digits(rate: float) -> float:

@@ -24,6 +24,11 @@ class Template:
     free: dict[str, float]
     known: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def size(self) -> int:
+        """How much it assumes: its free arguments, and one more for a product of two schedules."""
+        return len(self.free) + (self.family is ramped)
+
     def build(self, values: dict[str, float], ticks: int = 1) -> ss.Schedule:
         """Make the schedule on a clock with `ticks` to an update, so that lengths can vary smoothly."""
         given: dict[str, Any] = self.known | values
@@ -43,6 +48,12 @@ def rebounding_cosine(peak: float, half_cycle: int, floor: float = 0.0, **warmup
     """A cosine that is not held at its end, as in PyTorch and transformers: it climbs back, again and again."""
     wave = ss.repeat(ss.piecewise({0: peak, half_cycle: floor, 2 * half_cycle: peak}, "cosine"), 2 * half_cycle)
     return ss.chain([ss.constant(peak, **warmup), wave], [warmup["warmup"]]) if warmup.get("warmup") else wave
+
+
+def ramped(peak: float, shape: str, floor: float = 0.0, **warmup: Any) -> ss.Schedule:
+    """A decay that already runs during the warm-up, as in timm and Ultralytics."""
+    family = ss.linear if shape == "linear" else ss.cosine
+    return ss.constant(peak, **warmup) * family(1, floor=float(f"{floor / (peak or 1):.8g}"))
 
 
 def _fading_triangles(k: float, **common: Any) -> ss.Schedule:
@@ -66,7 +77,7 @@ def templates(trace: Trace) -> list[Template]:
         for template in found
         if lowest > 0 and template.family not in (ss.constant, ss.multistep) and "floor" not in template.free
     ]
-    return sorted(found + floored, key=lambda template: len(template.free))
+    return sorted(found + floored, key=lambda template: template.size)
 
 
 def _start(trace: Trace) -> dict[str, float]:
@@ -124,6 +135,7 @@ def _decays(trace: Trace, start: dict[str, float]) -> Iterator[Template]:
             ended = {"total": steps[bottom] + 1.0, "cooldown": steps[bottom] - steps[stable], "floor": rates[bottom]}
             yield Template(ss.wsd, start | ended, {"shape": "exponential"})
     if trace.warmup_end:
+        yield from (Template(ramped, straight, {"shape": "linear"}), Template(ramped, curved, {"shape": "cosine"}))
         cycle = curved | {"warmup_from": rates[0]}
         yield Template(ss.one_cycle, cycle)
         past_start = trace.warmup_end + int(np.argmax(rates[trace.warmup_end :] <= rates[0]))
