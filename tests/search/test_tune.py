@@ -305,3 +305,16 @@ def test_the_plot_shows_the_untrained_score_as_a_level():
     assert level.get_ydata()[0] == min(result.trials, key=lambda trial: trial.peak).score
     assert ax.get_xscale() == "log"
     assert ax.get_xlim()[0] > 1e-7
+
+
+def test_a_callable_objects_other_methods_are_left_alone(tmp_path):
+    class Experiment:
+        def __call__(self, trial):
+            return math.log(trial.peak / 0.01) ** 2
+
+        def close(self):
+            raise AssertionError("Only its owner may close it.")
+
+        identity = unwatch = close
+
+    assert ss.tune(Experiment(), 1000, journal=tmp_path / "journal.jsonl").conclusive

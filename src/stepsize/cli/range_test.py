@@ -1,6 +1,5 @@
 """`stepsize range-test`: a quick look at which rates a training function bears."""
 
-from contextlib import closing
 from typing import Annotated
 
 import typer
@@ -38,7 +37,7 @@ def range_test(
     common.check_output(report, [".html"], force)
     common.check_output(plot, common.PICTURES, force)
     train = running.load_target(target, unwatched)
-    with running.users_code(_reword), closing(train):
+    with running.users_code(_reword), train.searched():
         result = ss.range_test(
             train,
             updates,

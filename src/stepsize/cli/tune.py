@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -165,7 +165,7 @@ def tune(
         else:
             typer.echo(plan)
         return
-    with running.users_code(reword), closing(train), ExitStack() as stack:
+    with running.users_code(reword), train.searched(), ExitStack() as stack:
         executor = None if ray is None else stack.enter_context(ss.RayExecutor(ray or None, cpus=cpus, gpus=gpus))
         search: Callable[..., Any] = partial(
             ss.tune, train, total, budget, seed, workers=workers, executor=executor, retries=retries,

@@ -16,22 +16,15 @@ from stepsize.search.also.setting import Also, read_also
 from stepsize.search.also.sizes import Sizes, read_sizes
 from stepsize.search.journal import file, identity
 from stepsize.search.journal.file import Contents, Journal, JournalError
-from stepsize.search.judging import costs, evidence
-from stepsize.search.judging.direction import direction
+from stepsize.search.judging import budgets, costs
+from stepsize.search.judging.direction import best_of
 from stepsize.search.result import Kept, TuneResult, conclude
 from stepsize.search.rounds import Rounds
 from stepsize.search.settings import Settings, read_recipes
 from stepsize.trials import processes
 from stepsize.trials.record import Outcome, Request, TrialRecord, outcome_of
-from stepsize.trials.running import HARMLESS_PEAK
 from stepsize.trials.trial import LOG, Trial
 
-_BUDGET, _BUDGET_A_SETTING = 1.5, 1.0
-_WITH_A_HEAD_START = 1 / 3  # Of those, given smaller sizes or telling earlier runs.
-_SEARCHES_OF_THE_SMALLEST = 3
-_TELLING = 1.0  # Octaves of doubt.
-_UNLIKE = 5.0  # Octaves.
-_FEWEST = {"updates": (20, 60), "epochs": (5, 10)}  # In the full run, and to spend on each recipe.
 _TIME_MARGIN = 0.9
 _UNTIMED_UPDATES = 1000  # Planning for so few keeps the first trials, which set the pace, short.
 
@@ -113,10 +106,10 @@ class Search:
             from stepsize.search.past.suggesting import head_start  # It needs pandas.
 
             self.settings = replace(self.settings, past=head_start(past, self.settings))
-        self._budget = self._usual_budget() if budget is None else arguments.positive("budget", budget)
+        self._budget = budgets.usual(self.settings) if budget is None else arguments.positive("budget", budget)
         self._is_budget_usual = budget is None
         self._width = arguments.count("workers", workers)
-        self._check_budget()
+        budgets.check(self.settings, self._budget)
         self._job, self._journal = job, None
         self._scratch: Path | None = None
         self._state = Contents(self.settings, {})
@@ -181,7 +174,7 @@ class Search:
                 f"{self.journal_path} is too old to show whose it is. If this job's, pass same_job=True."
             )
         if self._is_budget_usual:
-            self._budget = max(self._budget, self._usual_budget(self.trials))
+            self._budget = max(self._budget, budgets.usual(self.settings, self.trials))
         spent, total, pace, *_ = self.outlook()
         left = min(total - spent + 1e-6, math.inf if most_updates is None else most_updates)
         if seconds < math.inf:
@@ -300,51 +293,14 @@ class Search:
         full = [
             t for t in self.trials if (t.steps, t.size) == (settings.steps, settings.target) and t.score is not None
         ]
-        if not (full := [trial for trial in full if trial.purpose != "timing"]):
-            return None
-        maximize = direction(settings, evidence.by_recipe(settings, self.trials)[0]).maximize
-        return (max if maximize else min)(full, key=lambda trial: trial.score or 0)
+        full = [trial for trial in full if trial.purpose != "timing"]
+        return best_of(full, settings, self.trials) if full else None
 
     def _kept(self) -> Kept | None:
         if (self._journal or self._scratch) and (trial := self._best_full_run()) and processes.rank() == 0:
             folder = self._folder(trial.number)
             return Kept(trial, folder) if set(folder.glob("*")) - {folder / LOG} else None
         return None
-
-    def _usual_budget(self, trials: Sequence[TrialRecord] = ()) -> float:
-        """Smaller sizes lower it as far as their trials save time, and earlier runs until trials contradict them."""
-        settings = self.settings
-        usual = _BUDGET + _BUDGET_A_SETTING * len(settings.also)
-        if settings.sizes[1:] or (settings.past and settings.past.doubt < _TELLING and not self._is_unlike(trials)):
-            smallest = costs.tariff(settings, trials).by_size.get(settings.smallest or "") if trials else None
-            share = max(_WITH_A_HEAD_START, _SEARCHES_OF_THE_SMALLEST * smallest.share if smallest else 0)
-            return min(max(share * usual, 2 * self._least_budget()), usual)
-        return usual
-
-    def _is_unlike(self, trials: Sequence[TrialRecord]) -> bool:
-        """Whether the best trial lies far from where earlier runs put it."""
-        own = evidence.by_recipe(self.settings, trials)[0]
-        if not (scored := [trial for trial in own if trial.score is not None and trial.peak > HARMLESS_PEAK]):
-            return False
-        best = (max if direction(self.settings, own).maximize else min)(scored, key=lambda trial: trial.score or 0)
-        return abs(math.log2(best.peak) - (evidence.guess(self.settings, own) or 0)) > _UNLIKE and len(scored) > 2
-
-    def _least_budget(self) -> float:
-        settings = self.settings
-        least = _FEWEST["epochs" if settings.whole_epochs else "updates"][1] * len(settings.recipes)
-        return least * settings.share_of(settings.smallest) / (settings.steps // settings.unit)
-
-    def _check_budget(self) -> None:
-        settings, name = self.settings, "epochs" if self.settings.whole_epochs else "updates"
-        length, (shortest, least) = settings.steps // settings.unit, _FEWEST[name]
-        if length < shortest:
-            raise ValueError(f"A run of {length} {name} is too short to tune: it takes {shortest}. Raise steps.")
-        if (ratio := round(self._budget / (needed := self._least_budget()), 6)) < 1:
-            least *= len(settings.recipes)
-            raise ValueError(
-                f"A search needs {least} {name} to spend, and budget={self._budget:g} for a run of {length:,} "
-                f"allows {math.floor(ratio * least + 1e-3):,}: pass budget={math.ceil(round(10 * needed, 6)) / 10:g}."
-            )
 
     def _folder(self, number: int) -> Path:
         if not (self._journal or self._scratch):

@@ -13,6 +13,7 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 from stepsize.schedules import Schedule, arguments
 from stepsize.search.also.setting import Also
 from stepsize.search.also.sizes import Sizes
+from stepsize.search.commands.program import Program
 from stepsize.search.driver import Driver
 from stepsize.search.executors.local import LocalWorkers, ThisProcess
 from stepsize.search.journal.file import JournalMismatchError
@@ -152,16 +153,14 @@ def tune(
         if dry_run:
             return search.plan()
         search._take_the_firsts_state(journal)
-        if hasattr(train, "close"):  # A command, which watches the working folder until its last worker has ended.
-            stack.callback(train.close)
-        if hasattr(train, "unwatch"):
-            train.unwatch(trackers.paths)
+        if isinstance(train, Program):
+            stack.enter_context(train.searched(trackers.paths))
         if executor is None:
             executor = stack.enter_context(LocalWorkers(workers) if workers > 1 else ThisProcess())
         bar = stack.enter_context(SearchProgress(search.outlook(), search.settings.step_name, progress))
         if reused := len(search.trials):
             bar.note(f"Reusing {reused} finished trials from {journal}")
-        is_captured = bar.is_watched and not hasattr(train, "placeholders")  # A command keeps its own log.
+        is_captured = bar.is_watched and not (isinstance(train, Program) and train.keeps_its_log)
         output: Literal["log", "screen"] | None = "screen" if show_output else "log" if is_captured else None
         driver = Driver(search, train, executor, workers, retries, time.monotonic() + seconds, bar, output, callbacks)
         cancelled = False

@@ -10,7 +10,7 @@ import cloudpickle
 import torch
 from torch import nn
 
-from stepsize.search.journal.identity import digest
+from stepsize.search.journal.identity import Identified, digest
 from stepsize.torch.also import configure, rebatched
 from stepsize.torch.scheduling.layout import Layout
 from stepsize.torch.scheduling.scheduler import Scheduler
@@ -36,7 +36,7 @@ def built(build: Build, size: Any, seed: int) -> Iterator[tuple[nn.Module, Optim
 
 
 @dataclass
-class LiveJob:
+class LiveJob(Identified):
     """Trains a loop from its present state, which is copied once for all trials."""
 
     loop: Loop

@@ -50,6 +50,13 @@ def test_no_drift_is_found_where_there_is_none_and_said():
     assert "does not drift with the size" in str(result)
 
 
+def test_the_default_budget_grows_where_small_models_save_little_time():
+    by_parameters = ask_and_tell(lambda trial: trial.steps * SIZES[trial.size] / SIZES["xl"])
+    all_alike = ask_and_tell(lambda trial: trial.steps)
+    assert by_parameters.cost <= 0.5
+    assert 1 < all_alike.cost <= 1.5 + 1e-6
+
+
 def test_a_size_costs_its_share_of_the_parameters():
     result = ss.tune(score, 20_000, budget=0.1, sizes=SIZES)
     paid = sum(trial.updates * SIZES[trial.size] for trial in result.trials) / (20_000 * SIZES["xl"])
@@ -127,8 +134,8 @@ def test_a_command_takes_the_size(tmp_path):
     )
     with ss.Search(2000, sizes=SIZES) as search:
         trial = search.ask()[0]
-        assert command(trial) == len("tiny")
-        command.close()
+        with command.searched():
+            assert command(trial) == len("tiny")
         with pytest.raises(ValueError, match=r"no \{size\}"):
             ss.Command([sys.executable, "{peak}", "{steps}"], writes_nothing=True, folder=tmp_path)(
                 search.trial(trial.number)

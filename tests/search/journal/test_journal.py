@@ -125,7 +125,7 @@ def test_another_search_is_refused_and_the_journal_kept(journal, change, message
 
 def test_an_edit_is_noticed_but_comments_and_the_budget_are_not(script):
     run(script)
-    script.write_text("# A comment\n" + SCRIPT.replace("budget=8", "budget=8.1"))
+    script.write_text("# A comment\n" + SCRIPT.replace("budget=8", "budget=8.1, on_trial=id, log_to=[]"))
     assert "peak" in run(script).stdout
     script.write_text(SCRIPT.replace("0.01", "0.001"))
     assert "job.py changed" in run(script).stderr

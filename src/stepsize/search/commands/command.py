@@ -15,6 +15,7 @@ from pathlib import Path
 from stepsize.search.commands import placeholders, process
 from stepsize.search.commands.inventory import is_source, stamp
 from stepsize.search.commands.masking import Masker
+from stepsize.search.commands.program import Program
 from stepsize.search.commands.result_files import read_score
 from stepsize.search.commands.scores import ScoreError, ScoreReader
 from stepsize.search.commands.watch import Watch
@@ -32,7 +33,7 @@ _LINES_SHOWN, _LINES_SEARCHED = 20, 100
 
 
 @dataclass(frozen=True)
-class Command:
+class Command(Program):
     """A training function that runs a program, never through a shell, and reads its score.
 
     Args:
@@ -60,6 +61,7 @@ class Command:
     unwatched: Sequence[str | Path] = ()
     also: Collection[str] = ()
     _watch: Watch = field(init=False, repr=False, compare=False)
+    keeps_its_log = True
 
     def __post_init__(self) -> None:
         if isinstance(self.arguments, str) or not self.arguments:
@@ -113,14 +115,6 @@ class Command:
         reading = [self.result_file, *filter(None, [self.pattern])]
         command = identity.digest([*map(self._mask, self.arguments), *reading])
         return {"the command": command, **identity.of_files(self.entry_files)}
-
-    def unwatch(self, paths: Sequence[Path]) -> None:
-        """Let these paths change too, since the search itself writes there."""
-        self._watch.unwatch(paths)
-
-    def close(self) -> None:
-        """End the watch on the working folder, once a search is over."""
-        self._watch.close()
 
     def __call__(self, trial: Trial) -> float:
         """Run the program for one trial, keeping its output in the trial's folder."""

@@ -9,13 +9,14 @@ from types import ModuleType
 from typing import Any
 
 from stepsize.schedules.arguments import unknown
+from stepsize.search.commands.program import Program
 from stepsize.search.commands.watch import Watch
 from stepsize.search.journal import identity
 from stepsize.trials import processes
 from stepsize.trials.trial import Trial
 
 
-class Target:
+class Target(Program):
     """Imports its file where it is first needed, so it reaches other processes as just a path and a name.
 
     The working folder is watched during its trials, except for the `unwatched` paths.
@@ -67,14 +68,6 @@ class Target:
         """Run the function."""
         with nullcontext() if processes.rank() or not trial.scratch else self._watch.during(trial):
             return getattr(self.load(), self.name)(trial)
-
-    def unwatch(self, paths: Sequence[Path]) -> None:
-        """Let these paths change too, since the search itself writes there."""
-        self._watch.unwatch(paths)
-
-    def close(self) -> None:
-        """End the watch on the working folder, once a search is over."""
-        self._watch.close()
 
     def identity(self) -> dict[str, str]:
         """Digest the file."""

@@ -6,6 +6,7 @@ They cannot see data, packages or the environment. A journal is checked for thos
 import ast
 import hashlib
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -14,6 +15,15 @@ from typing import Any
 
 _SEARCH_OPTIONS = {"budget", "workers", "executor", "time_limit", "progress", "same_job", "retries", "dry_run"}
 _SEARCH_OPTIONS |= {"maximize", "start", "steps_per_epoch", "max_peak", "max_size", "past"}
+_SEARCH_OPTIONS |= {"show_output", "on_trial", "log_to"}
+
+
+class Identified(ABC):
+    """A job that is no plain function, and knows what it consists of."""
+
+    @abstractmethod
+    def identity(self) -> dict[str, str]:
+        """Return digests by name."""
 
 
 def digest(content: object) -> str:
@@ -27,10 +37,9 @@ def of_files(paths: Iterable[Path]) -> dict[str, str]:
 
 
 def of_job(train: Callable[..., Any]) -> dict[str, str]:
-    """Digest the file that defines a training function. A job with other entry files offers `identity()`."""
-    if hasattr(train, "identity"):
-        own: dict[str, str] = train.identity()
-        return own
+    """Digest the file that defines a training function."""
+    if isinstance(train, Identified):
+        return train.identity()
     function = inspect.unwrap(train.func if isinstance(train, partial) else train)
     path = Path(function.__code__.co_filename if inspect.isfunction(function) else "")
     # Neither a notebook's cell, which gets a new file at each run, nor this package's own loop is the user's file.

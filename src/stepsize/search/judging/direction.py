@@ -7,6 +7,7 @@ one way up and not the other. The model weighs the two. The training loss and th
 import itertools
 import math
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -76,6 +77,12 @@ def direction(settings: Settings, trials: tuple[TrialRecord, ...], *, final: boo
         doubt = f"the trials do not show whether higher or lower scores are better. {choice}"
         return Direction(leaning > 0, doubt, is_settled=False)
     return Direction(odds > 0)
+
+
+def best_of(scored: Sequence[TrialRecord], settings: Settings, trials: Sequence[TrialRecord]) -> TrialRecord:
+    """Return the best of some trials that have scores, by the direction that all of a search's trials show."""
+    maximize = direction(settings, evidence.by_recipe(settings, trials)[0]).maximize
+    return (max if maximize else min)(scored, key=lambda trial: trial.score or 0)
 
 
 def _weigh(settings: Settings, trials: tuple[TrialRecord, ...]) -> tuple[float, float]:
