@@ -85,7 +85,22 @@ def test_a_time_limit_shortens_the_trials_and_is_no_interruption(clock):
 
 def test_the_time_left_is_told_although_start_up_hides_the_updates(clock, capsys):
     ss.tune(timed(clock, 100, 13), STEPS, progress=True)
-    first, second, third, *_ = capsys.readouterr().err.splitlines()
+    first, _, third, *_ = capsys.readouterr().err.splitlines()
     assert "estimating" in first
-    assert "about" in second
     assert "about" in third
+
+
+@pytest.mark.parametrize(("run", "start_up"), [(100, 0), (100, 10), (2, 1)])
+def test_the_time_left_is_about_right_from_the_third_trial_on(clock, run, start_up):
+    train, forecasts = timed(clock, run, start_up, first=20), []
+    with ss.Search(STEPS) as search:
+        while trials := search.ask():
+            for trial in trials:
+                started = clock[0]
+                search.tell(trial, train(trial), clock[0] - started)
+                spent, total, pace, is_known, _, unplanned = search.outlook()
+                forecasts.append((clock[0], (total - spent + unplanned) * pace) if is_known else None)
+        assert ("updates alone" in str(search.result())) == (run == 2)
+    assert forecasts[:2] == [None, None]
+    for then, left in forecasts[2:5]:
+        assert left == pytest.approx(clock[0] - then, rel=0.5)

@@ -123,12 +123,12 @@ class SearchProgress(_Display):
             self.note(self._guess or "The trials so far support no guess")
 
     def _time_left(self, done: float) -> str:
-        _, total, pace, is_timed, _ = self._outlook
+        _, total, pace, is_timed, _, unplanned = self._outlook
         if not (pace and is_timed):
             return "estimating the time left"
         if done >= total:  # The first trials run whatever they cost, so more may come.
             return "the budget is spent"
-        return f"about {duration(left)} left" if (left := (total - done) * pace) >= 1 else "nearly done"
+        return f"about {duration(left)} left" if (left := (total - done + unplanned) * pace) >= 1 else "nearly done"
 
     def get_renderables(self) -> Iterable[Any]:
         """Bring the count up to date each time the bar is drawn."""

@@ -177,9 +177,12 @@ class TuneResult:
         measured = costs.tariff(self.settings, self.trials).full
         if (share := measured.overhead / (self.settings.steps + measured.overhead)) < _NOTABLE_SHARE:
             return ""
-        advice = f" That left room for few trials: budget={math.ceil(share * _USUAL_TRIALS + 1)} buys more."
-        is_short = len(self.trials) < _USUAL_TRIALS - 2 and not self.interrupted
-        return f" Starting and scoring take about {share:.0%} of a run, in each trial.{advice * is_short}"
+        told = f" Starting and scoring take about {share:.0%} of a run, in each trial."
+        if not measured.planned:
+            return f"{told} The budget counted updates alone, or it would have bought too few trials."
+        if len(self.trials) < _USUAL_TRIALS - 2 and not self.interrupted:
+            return f"{told} That left room for few trials: budget={math.ceil(share * _USUAL_TRIALS + 1)} buys more."
+        return told
 
     def _on_sizes(self) -> list[str]:
         """Say how the peak was carried to the full size."""

@@ -158,9 +158,11 @@ class Search:
         tariff = costs.tariff(self.settings, trials := self.trials)
         full, shares = tariff.full, {name: own.share for name, own in tariff.by_size.items()}
         pace = full.pace and full.pace / min(self._width, 3)
-        # Where start-up hides the time of the updates, the budget is mostly start-ups, whose time is known.
-        is_known = full.planned == full.overhead and (full.is_timed or full.planned > 0)
-        return costs.Outlook(tariff.spent(trials), self._budget * tariff.run, pace, is_known, shares)
+        # The first trial pays for imports. Where start-up hides the time of the updates, it is most of the time left.
+        is_known = len(trials) > 2 and (full.is_timed or full.overhead > 0)
+        if unplanned := full.overhead - full.planned:
+            unplanned *= max(sum(count for count, _ in self.plan().rows) - len(trials), 1)
+        return costs.Outlook(tariff.spent(trials), self._budget * tariff.run, pace, is_known, shares, unplanned)
 
     def ask(self, most_updates: int | None = None, *, seconds: float = math.inf) -> list[Trial]:
         """Return the trials whose scores are awaited; they can all run at once. None are left at the end.

@@ -169,3 +169,12 @@ def test_the_report_draws_the_way_up(tmp_path):
 def test_bad_sizes_are_refused(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ss.Search(1000, **options)
+
+
+def test_the_drawn_trend_ends_at_the_advice_where_runs_break_down_before_the_bottom():
+    def train(trial):
+        return math.nan if trial.peak > best_peak(SIZES[trial.size]) / 4 else score(trial)
+
+    result = ss.tune(train, 20_000, sizes=SIZES)
+    _, low, _, high = min(result._inferred()["trend"]["band"], key=lambda row: abs(row[0] - SIZES["xl"]))
+    assert (low, high) == pytest.approx(result.interval, rel=0.25)

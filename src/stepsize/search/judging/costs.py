@@ -36,13 +36,23 @@ class Costs(NamedTuple):
 
 
 class Outlook(NamedTuple):
-    """The budget spent and the whole, in updates, the seconds that each should take, and each size's cost."""
+    """How far a search has come.
+
+    Attributes:
+        spent: Of the budget, in updates.
+        total: The whole budget.
+        pace: The seconds that an update of it should take.
+        is_timed: Whether the trials so far show that well enough.
+        shares: The cost of an update, by size.
+        unplanned: The updates' worth of start-ups to come that the budget does not count.
+    """
 
     spent: float
     total: float
     pace: float | None
     is_timed: bool
     shares: dict[str | None, float]
+    unplanned: float = 0.0
 
 
 class Tariff(NamedTuple):

@@ -108,7 +108,13 @@ def trend(posterior: TrialPosterior, axis: int, name: str, target: float) -> Tre
         trials.octaves[trials.leaders][is_shown],
     )
     line = line_over(min(*rungs[:, axis], 0), spans(posterior)[axis][1])
-    band = np.quantile([posterior.valleys(*x * along).place[0] for x in line], [0.05, 0.5, 0.95], axis=1)
+    band = np.quantile([_best_octaves(posterior, *x * along) for x in line], [0.05, 0.5, 0.95], axis=1)
     moves = [np.median(posterior.expected(*rung * along).place - posterior.expected(*rung).place) for rung in rungs]
     rows = [[line + np.log2(target), *band], [rungs[:, axis] + np.log2(target), octaves, octaves + moves]]
     return Trend(name, target, *(np.exp2(each).T.tolist() for each in rows))
+
+
+def _best_octaves(posterior: TrialPosterior, length: float, size: float) -> Floats:
+    """Return draws of the best peak, which lies short of the valley's bottom where runs break down first."""
+    octaves, regrets = posterior.regrets(size=size, length=length)
+    return octaves[regrets.argmin(0)]

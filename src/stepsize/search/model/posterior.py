@@ -114,9 +114,11 @@ class Posterior:
         )
         return np.log(agreement + _UNRELATED)
 
-    def regrets(self, lowest: float = LOWEST, highest: float = HIGHEST, size: float = 0.0) -> tuple[Floats, Floats]:
-        """Return some octaves, and a full-length run's regret at each (row) by draw (column)."""
-        valley = self.valleys(size=size)
+    def regrets(
+        self, lowest: float = LOWEST, highest: float = HIGHEST, size: float = 0.0, length: float = 0.0
+    ) -> tuple[Floats, Floats]:
+        """Return some octaves, and a run's regret at each (row) by draw (column)."""
+        valley = self.valleys(length, size)
         low, high = np.quantile(np.minimum(valley.place, valley.edge), [0.005, 0.995])
         low, high = np.clip([low - 1.5, high + 0.5], lowest, highest)
         octaves = np.linspace(low, high, _CHOICES, dtype=np.float32)
