@@ -66,6 +66,15 @@ def record(name, start):
             yield [share, index % 3, *point, *(f"{value:.6g}" for value in runs[-1][1:])]
 
 
+def best_of_a_study(name):
+    """The regret of the best of a study's full runs, luck and all, against the same seed at the grid's best peak."""
+    stored = corpus.load()[name]
+    today = {seed: stored.row(stored.steps, seed, stored.best[0])[corpus.SCORE] for seed in corpus.SEEDS}
+    rows = csv.DictReader((FOLDER / f"{name}.{varied.THREE[0]}.csv").read_text().splitlines())
+    gaps = [float(row["score"]) - today[int(row["seed"])] for row in rows if float(row["share"]) == 1]
+    return np.nanmin(stored.sign * np.array(gaps)) / abs(stored.best[1])
+
+
 def main(names):
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
@@ -80,6 +89,7 @@ def main(names):
                 header = ["share", "seed", "octave", *start, "score", "first", "last"]
                 csv.writer(file, lineterminator="\n").writerows([header, *rows])
             print(path.name, flush=True)
+    print(f"The best of {RUNS[1]} full runs: {np.mean([*map(best_of_a_study, varied.STUDIED[varied.THREE])]):.1%}")
 
 
 if __name__ == "__main__":

@@ -103,4 +103,4 @@ def test_the_time_left_is_about_right_from_the_third_trial_on(clock, run, start_
         assert ("updates alone" in str(search.result())) == (run == 2)
     assert forecasts[:2] == [None, None]
     for then, left in forecasts[2:5]:
-        assert left == pytest.approx(clock[0] - then, rel=0.5)
+        assert 0.7 < left / (clock[0] - then) < 1.7  # Updates that start-up hides are taken to be slow.
