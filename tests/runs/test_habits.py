@@ -172,3 +172,33 @@ def test_a_generators_loss_may_rise(saved):
     path = saved(f"step {t} Loss_D: {1 / t:.4f} Loss_G: {1 + t / 100:.4f}" for t in STEPS)
     for found in (audit(path), audit(read(path, loss="Loss_G"))):
         assert "No faults found in the loss (only NaN" in str(found)
+
+
+def test_of_two_counters_the_first_is_the_epoch(saved):
+    run = read(saved(f"Train: [{t // 200}/6][{t % 200}/200] loss {loss(t):.4f}" for t in STEPS))
+    assert (run.loss.steps.tolist(), run.planned) == ([*STEPS], 6 * 200)
+
+
+@pytest.mark.parametrize("given_up", [(1,), (1, 2)])
+def test_an_attempt_with_longer_epochs_does_not_stretch_the_last(given_up, saved):
+    def attempt(batches, epochs):
+        return [
+            f"epoch: {e}/5, iter: {b}/{batches}, loss: {loss(e)}" for e in epochs for b in range(10, batches + 1, 10)
+        ]
+
+    run = read(saved([*attempt(90, given_up), *attempt(40, range(1, 6))]))
+    assert (run.loss.steps.tolist(), run.planned) == (list(range(10, 5 * 40 + 1, 10)), 5 * 40)
+
+
+def test_a_rate_in_an_epochs_heading_is_that_of_its_start(saved):
+    lines = []
+    for epoch in range(4):
+        lines += [f"Epoch {epoch + 1}/4 (lr={0.5**epoch})", *(f"Batch {b}/100, Loss: {loss(b)}" for b in (0, 40, 80))]
+    run = read(saved(lines))
+    assert (run.steps.tolist(), run.rates.tolist()) == ([0, 100, 200, 300], [0.5**epoch for epoch in range(4)])
+
+
+@pytest.mark.parametrize(("validation", "found"), [(0.0, []), (math.nan, ["divergence"])])
+def test_a_loss_of_zero_hides_no_nan_if_validation_has_none(validation, found, saved):
+    rows = [*({"step": t, "loss": loss(t) * (t < 500)} for t in STEPS), {"step": 1000, "eval_loss": validation}]
+    assert [finding.kind for finding in audit(saved(rows)).findings] == found

@@ -30,7 +30,7 @@ def loss_findings(run: Run, planned_rises: Ints) -> Iterator[Finding]:
     loss = run.loss or next(iter(run.validation.values()), Series())
     if not loss:
         return
-    lost = _lost(loss.values)
+    lost = ~np.isfinite(loss.values) | _hidden_nans(loss, run)
     finite_until = len(loss) - int(np.argmin(lost[::-1])) if not lost.all() else 0
     steps, values = loss.steps[~lost], loss.values[~lost]
     # Overfitting can undo all of a validation loss's fall, so there it takes more.
@@ -65,13 +65,14 @@ def is_meant_to_fall(run: Run) -> bool:
     return not (wanders or values[0] == 0 or (run.has_reward and abs(values[0]) < _NEAR_ZERO))
 
 
-def _lost(values: Floats) -> Mask:
-    """Mark the losses that are not finite. transformers hides them, and logs a loss of exactly zero."""
-    lost = ~np.isfinite(values)
+def _hidden_nans(loss: Series, run: Run) -> Mask:
+    """Mark the zeros that transformers logs for NaN. If validation still gives a number, the task is just easy."""
+    values = loss.values
     zeros = int(np.argmin(values[::-1] == 0))
-    if zeros > 1 and np.median(np.abs(values[:-zeros][-5:])) > 0.01 and np.all(values[:-zeros]):
-        lost[-zeros:] = True
-    return lost
+    is_sudden = zeros > 1 and np.median(np.abs(values[:-zeros][-5:])) > 0.01 and np.all(values[:-zeros])
+    later = (own.values[own.steps > loss.steps[-zeros]] for own in run.validation.values() if own is not loss)
+    is_hiding = is_sudden and not any(np.isfinite(own).any() for own in later)
+    return np.arange(len(values)) >= len(values) - zeros * is_hiding
 
 
 def _describe(value: float) -> str:

@@ -32,7 +32,8 @@ _LOOKALIKES = {"\b": "", "\u00a0": " ", "\u202f": " ", "−": "-"}  # As a web p
 _ANY_DIGIT = str.maketrans("123456789", "0" * 9)
 # A position such as `10/391` or `[ 10/391]`, which is no date, size or time.
 _COUNTER = re.compile(rf"(?<![\w/.:,-])(?P<value>{_COUNT}) ?/ *(?P<total>{_COUNT})(?![\w/.])")
-_EPOCH_OF_A_SPLIT = re.compile(r"\btrain: +(?P<value>\d+) \[", re.I)
+# The count before that of the batches, as in `Train: 3 [10/391]` and `[3/90][10/391]`.
+_UNNAMED_EPOCH = re.compile(r"(?:\btrain: +|\[ *)(?P<value>\d+)(?: |(?:/\d+)?\] ?)\[ *\d+ ?/", re.I)
 # A line that is a bare count, then nothing but names with their values.
 _COUNT_FIRST = re.compile(rf" *(?P<value>\d+)(?=(?:\s+[a-z][\w/]*[\s:=]+{pairs.NUMBER})+\s*$)", re.I)
 _RUNNING_MEAN = re.compile(rf"\s*\( *(?P<value>{pairs.NUMBER})\)", re.I)
@@ -119,7 +120,7 @@ def _fields(line: str) -> Iterator[_Field]:
     def split_before(position: int) -> str:
         return next((split for start, split in reversed(splits) if start < position), "")
 
-    clocks = {match.start("value"): _EPOCH for match in _EPOCH_OF_A_SPLIT.finditer(line)}
+    clocks = {match.start("value"): _EPOCH for match in _UNNAMED_EPOCH.finditer(line)}
     clocks |= {m.start("value"): _EPOCH if m["unit"].lower() == "epoch" else _STEP for m in pairs.CLOCK.finditer(line)}
     if not clocks and (match := _COUNT_FIRST.match(line)):
         clocks[match.start("value")] = _STEP
@@ -229,6 +230,14 @@ def _stated_epochs(cells: dict[str, pd.Series[float]]) -> int | None:
     return int(stated[0]) if stated and 0 < stated[0] < np.inf else None
 
 
+def _headings(cells: dict[str, pd.Series[float]], epochs: pd.Series[float]) -> pd.Index:
+    """Return the lines that open an epoch with no count or loss of their own, such as `Epoch 3, lr 0.01`."""
+    losses = [name for name in cells if _is_measured(name) and not columns.matches("rate", [name])]
+    others = [own.index for name, own in cells.items() if name in (_STEP, _BATCH, *losses)]
+    opening = epochs.index[epochs.diff() != 0].intersection(cells[_EPOCH].index)
+    return opening[~opening.isin(np.concatenate(others))]
+
+
 def _clock(cells: dict[str, pd.Series[float]], measured: list[pd.Index], table: Table) -> dict[str, pd.Series[float]]:
     """Give each line that measures something the step or the epoch that was printed with it, or last before it."""
     rows = np.flatnonzero(np.bincount(np.concatenate([np.empty(0, int), *measured])))
@@ -252,9 +261,13 @@ def _clock(cells: dict[str, pd.Series[float]], measured: list[pd.Index], table: 
         and np.mean(np.diff(counts[both])[new_epoch] <= 0) > 0.5
     ):
         if counts.nunique() > 1:
-            per_epoch, first = totals.max(), min(epochs.min(), 1)
-            table.planned = all_epochs and int(per_epoch * all_epochs)
-            return {_STEP: (epochs[both] - first) * per_epoch + counts[both], _EPOCH: epochs}
+            totals = totals.reindex(epochs.index).bfill()
+            counts = counts.reindex(epochs.index).mask(epochs.index.isin(_headings(cells, epochs)), 0)
+            # An attempt that was given up may have had another batch size.
+            attempts = ((epochs.diff() < 0) | ((epochs.diff() == 0) & (counts.diff() < 0))).cumsum()
+            per_epoch = totals.groupby(attempts).transform("max")
+            table.planned = all_epochs and int(per_epoch.iloc[-1] * all_epochs)
+            return {_STEP: ((epochs - min(epochs.min(), 1)) * per_epoch + counts).dropna(), _EPOCH: epochs}
         counts = empty
     if len(totals) and len(counts) and epochs.nunique() == 1 and not epochs.iloc[0] % 1 and (all_epochs or 1) > 1:
         # Until a second epoch starts, nothing tells whether `step 50/436` counts one epoch or the run.
