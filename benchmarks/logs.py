@@ -70,6 +70,12 @@ def json_lines(rows):
     return (json.dumps({"step": step, "lr": rate, "loss": loss}) + "\n" for step, rate, loss in samples(rows))
 
 
+def mixed_json(rows):
+    """Rows of validation in between keep every block off the quick way."""
+    for step, line in enumerate(json_lines(rows)):
+        yield line + (f'{{"step": {step}, "val_loss": 2.5}}\n' if step % 500 == 0 else "")
+
+
 def console(rows):
     for step, rate, loss in samples(rows):
         yield f"12:00:{step % 60:02} INFO step {step}/{rows} | loss {loss:.4f} | lr {rate:.4e} | {1 / loss:.2f} s\n"
@@ -97,7 +103,8 @@ def speed(rows, only_plain):
     print(f"{'':12} {'rows':>11} {'read':>6} {'audit':>6} {'command':>8} {'most GB so far':>15}")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "log.txt")
-        for lines in (plain,) if only_plain else (plain, lightning, spreadsheet, crashed, json_lines, console):
+        others = () if only_plain else (lightning, spreadsheet, crashed, json_lines, mixed_json, console)
+        for lines in (plain, *others):
             with path.open("w") as file:
                 file.writelines(lines(rows))
             measure(lines.__name__, path, rows)

@@ -31,8 +31,9 @@ def inspect(
 ) -> None:
     """Recover the schedule that a run followed, and point out faults.
 
-    Reads trainer_state.json, CSV from Lightning, Keras, timm, Ultralytics and W&B, TensorBoard
-    event files, and plain CSV or JSON Lines. --json prints a list with one entry for each run.
+    Reads the saved console output of any trainer, trainer_state.json, CSV from Lightning, Keras,
+    timm and Ultralytics, the stores of W&B and MLflow, TensorBoard event files, and plain CSV or
+    JSON Lines. --json prints a list with one entry for each run.
 
     \b
     Example:

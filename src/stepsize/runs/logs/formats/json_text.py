@@ -16,7 +16,7 @@ from stepsize.runs.logs.table import Table
 
 _MOST_BROKEN_LINES = 0.02
 _SAMPLE = 100_000  # Characters.
-_BLOCK = 2**17  # Characters. The objects of so few lines stay in the cache, and the next block reuses their memory.
+_BLOCK = 2**18  # Characters. The objects of so few lines stay in the cache, and the next block reuses their memory.
 _REMARKS = re.compile(r"(?:\s*+(?:```|#|//).*+)*+\s*")
 _OBJECT = re.compile(r'\s*\{\s*"')
 _DTYPES = {int: np.int64, float: np.float64, str: object}
