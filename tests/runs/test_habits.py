@@ -202,3 +202,9 @@ def test_a_rate_in_an_epochs_heading_is_that_of_its_start(saved):
 def test_a_loss_of_zero_hides_no_nan_if_validation_has_none(validation, found, saved):
     rows = [*({"step": t, "loss": loss(t) * (t < 500)} for t in STEPS), {"step": 1000, "eval_loss": validation}]
     assert [finding.kind for finding in audit(saved(rows)).findings] == found
+
+
+@pytest.mark.parametrize("remark", ["  -> Saved best (loss: 0.01)", "Fold done. Final loss: 0.01"])
+def test_a_record_or_a_summary_is_not_the_curve(remark, saved):
+    lines = [line for e in range(1, 31) for line in (f"Epoch {e} cost {loss(e)}", *[remark] * (e % 3 == 0))]
+    assert read(saved(lines)).loss.values.tolist() == pytest.approx([loss(e) for e in range(1, 31)])

@@ -11,7 +11,7 @@ NAMED = re.compile(rf"(?<![\w/.-])(?P<name>[a-z][\w/.@-]{{0,60}}){VALUE}", re.I)
 SPLIT = re.compile(r"(?<![\w/])(train|val|eval|dev|test)(?:id|idation|uation|ing)?(?![\w/]| (?:fin|done|comp))", re.I)
 """A word that says which data the values after it are from."""
 NAMES_SPLIT = re.compile(r"(?<![a-z])(train|val|eval|dev|test)", re.I)
-WORD_BEFORE = re.compile(r"(?<![\w=:.])([a-z][\w@-]*|\dd) $", re.I)
+WORD_BEFORE = re.compile(r"(?<![\w=:.])([a-z][\w@-]*|\dd) \(?$", re.I)
 CLOCK = re.compile(
     r"""(?<![\w-])(?:global_)?(?P<unit>step|iter|epoch)(?:ation)?(?:\(\w+\))?["']?[\s:=\[(]*["']?(?P<value>\d+\.?\d*)""",
     re.I,

@@ -27,7 +27,7 @@ _VALID = "(val|valid|validation|eval|evaluation|dev)"
 _NOT_A_RATE = "(momentum|decay|betas?|scale|mult|multiplier|factor|ratio|max|min|base|initial|peak|final|warmup|loss)"
 _MEAN = "(avg|average|mean|running|smooth|smoothed)"
 _RIVAL = "(g|d|gen|dis|disc|generator|discriminator)"
-_NOT_A_LOSS = "(scale|scaler|weight|std|min|max|best|time)"
+_NOT_A_LOSS = "(scale|scaler|weight|std|min|max|best|final|time)"
 _WHOLE_LOSS = (
     rf"({_TRAIN} )?loss step|batch loss",  # Lightning's value for one step beats its mean over the epoch.
     "loss",  # Beside this, the train_loss of transformers is one mean over the whole run.
