@@ -18,6 +18,7 @@ from stepsize.search.judging import costs, evidence, trends, verdict
 from stepsize.search.judging.direction import direction
 from stepsize.search.model.posterior import Advice
 from stepsize.search.model.surface.decisions import choose
+from stepsize.search.model.surface.process import Surface
 from stepsize.search.progress import duration
 from stepsize.search.settings import Settings
 from stepsize.trials.record import TrialRecord
@@ -244,8 +245,7 @@ def conclude(settings: Settings, trials: Sequence[TrialRecord], *, interrupted: 
     if not (settings.also and (interval := result.interval)):
         return result
     recipe, maximize = result.recipe, result.maximize
-    size = next((trial.size for trial in trials if trial.purpose == "settings"), settings.smallest)
-    surface = evidence.surface(settings, trials, recipe, size, maximize, FINAL_DRAWS)
+    surface = surface_of(result)
     choice = choose(surface, bounds := settings.bounds[recipe])
     unit = surface.unit / evidence.stretch(evidence.by_recipe(settings, own)[recipe], maximize)
     result = replace(result, effects=effects(settings.also, surface, choice, unit))
@@ -256,6 +256,12 @@ def conclude(settings: Settings, trials: Sequence[TrialRecord], *, interrupted: 
 
 
 @lru_cache(maxsize=4)
+def surface_of(result: TuneResult) -> Surface:
+    """Return what a search's trials show of its other settings."""
+    size = next((trial.size for trial in result.trials if trial.purpose == "settings"), result.settings.smallest)
+    return evidence.surface(result.settings, result.trials, result.recipe, size, result.maximize, FINAL_DRAWS)
+
+
 def conclude_peak(settings: Settings, trials: tuple[TrialRecord, ...]) -> TuneResult:
     """Turn trials at the user's own settings into a result."""
     own = evidence.by_recipe(settings, trials)

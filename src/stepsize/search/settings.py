@@ -33,12 +33,13 @@ def read_recipes(given: Any) -> list[Schedule]:
 
 @dataclass(frozen=True)
 class Past:
-    """What earlier runs say of the full run: the model's `Earlier`, and the best value of each other setting."""
+    """What earlier runs say of the full run: the model's `Earlier`, each other setting's best, and the direction."""
 
     octave: float
     doubt: float
     early: float | None = None
     values: dict[str, float] = field(default_factory=dict, hash=False)
+    maximize: bool | None = None
 
 
 @dataclass(frozen=True)

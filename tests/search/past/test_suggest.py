@@ -315,3 +315,42 @@ def test_an_inconclusive_journal_in_a_folder_is_named(tmp_path):
     with pytest.warns(UserWarning, match="inconclusive"):
         ss.tune(lambda trial: trial.peak * math.nan, 200, journal=tmp_path / "bad.jsonl")
     assert "inconclusive, and were skipped: 'bad.jsonl'" in str(ss.suggest(tmp_path))
+
+
+@pytest.mark.parametrize("noise", [0, 0.0003, 0.01])
+def test_runs_that_show_no_effect_of_the_peak_get_no_suggestion(noise):
+    tables = 2.3 + noise * np.random.default_rng(0).standard_normal((10, 18))
+    with pytest.warns(UserWarning, match="no effect of the peak"):
+        found = [ss.suggest([{"lr": 3.0 ** -(n % 6), "loss": x} for n, x in enumerate(own)]) for own in tables]
+    assert sum(each.conclusive for each in found) <= 2
+
+
+def test_a_shallow_sweep_gets_its_peak():
+    found = ss.suggest([{"lr": 3.0**-n, "steps": 1000, "loss": 3 + 0.008 * (n - 2) ** 2} for n in range(5)])
+    assert 1 / 27 < found.peak < 1 / 3
+
+
+def valley(trial):
+    return (trial.steps / 2000) ** -0.3 * (1 + 0.02 * math.log2(trial.peak / 3e-3) ** 2)
+
+
+def test_a_search_takes_its_direction_from_the_past_one():
+    def accuracy(trial):
+        return 1 - 0.1 * valley(trial)
+
+    again = ss.tune(accuracy, 2000, past=ss.tune(accuracy, 2000, maximize=True))
+    assert again.maximize
+    assert 1e-3 < again.peak < 9e-3
+
+
+def test_a_setting_that_a_search_tuned_can_be_held():
+    def train(trial):  # The best peak goes as the root of the batch size.
+        off = math.log2(trial.peak / 3e-3) - 0.5 * (batch := math.log2(trial.values["batch_size"] / 64))
+        return 3 - 2 / (1 + 0.02 * off**2 + 0.01 * batch**2)
+
+    result = ss.tune(train, 2000, also={"batch_size": 64}, maximize=False)
+    small, large = (ss.suggest(result, given={"batch_size": size}) for size in (32, 128))
+    assert (small.values, large.values) == ({"batch_size": 32}, {"batch_size": 128})
+    assert large.peak / small.peak == pytest.approx(2, rel=0.3)
+    with pytest.raises(ValueError, match="batch_size"):
+        ss.suggest(result, given={"dropout": 0.1})

@@ -23,6 +23,7 @@ _HIGHER = re.compile(
 _LOWER = re.compile(r"\w*loss|err|error|r?mse|mae|nll|ppl|perplexity|bp[bc]|fid|wer|cer|distance")
 # These are natural logs of the odds.
 _NAME, _NO_NAME = 5.0, 3.0  # For the way that a name suggests; for minimising, as most scores are losses.
+_PAST = 8.0  # For the way of an earlier search.
 _LOSS, _FIRST_MOVE = 13.0, 8.0  # For the way that the training loss shows; for the first large move of the score.
 _MOST_BY_FORM = 14.0  # A score that makes no valley either way up can fit one of them far better by chance.
 _ENOUGH, _SETTLED = 3.5, 9.0
@@ -59,7 +60,7 @@ def direction(settings: Settings, trials: tuple[TrialRecord, ...], *, final: boo
     trials = tuple(trial for trial in trials if trial.purpose == "peak")  # Other sizes start from other scores.
     name = settings.metric or next(filter(None, (trial.metric for trial in trials)), None)
     named = named_direction(name)
-    odds = leaning = hint = -_NO_NAME if named is None else _NAME if named else -_NAME
+    odds = leaning = hint = _hint(named, settings.past.maximize if settings.past else None)
     for count in [count for count in _CHECKED_AFTER if count <= len(trials)] + [len(trials)] * final:
         if _is_unopposed(trials[:count], maximize=hint > 0):
             return Direction(hint > 0)
@@ -83,6 +84,12 @@ def best_of(scored: Sequence[TrialRecord], settings: Settings, trials: Sequence[
     """Return the best of some trials that have scores, by the direction that all of a search's trials show."""
     maximize = direction(settings, evidence.by_recipe(settings, trials)[0]).maximize
     return (max if maximize else min)(scored, key=lambda trial: trial.score or 0)
+
+
+def _hint(named: bool | None, in_the_past: bool | None) -> float:
+    if named is not None:
+        return _NAME if named else -_NAME
+    return -_NO_NAME if in_the_past is None else _PAST if in_the_past else -_PAST
 
 
 def _weigh(settings: Settings, trials: tuple[TrialRecord, ...]) -> tuple[float, float]:

@@ -54,6 +54,9 @@ class Reading:
 
     def suggest(self, size: float | None, length: Length | None) -> Suggestion:
         """Return the suggestion for a size and a length. Either may be None, for that of the costliest run."""
+        if not self._law.shows_an_effect:
+            reason = "the scores show no effect of the peak beyond their noise. Add runs at far lower and higher peaks."
+            return Suggestion({}, len(self._runs.frame), reason=reason, notes=(*self._notes,), sweep=self._sweep())
         coordinates, leaders = self._coordinates, self._points[self._law.leaders]
         point = leaders[leaders[:, :OCTAVE].sum(1).argmax()].copy()
         point[SIZE] = math.log2(size) if size else point[SIZE]

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from stepsize.schedules import arguments
 from stepsize.search.also.sizes import Size
 from stepsize.search.judging import evidence, trends
 from stepsize.search.model import sizes as climbing
@@ -13,14 +14,16 @@ from stepsize.search.model.observations import EARLY
 from stepsize.search.model.planner import Planner
 from stepsize.search.model.posterior import TrialPosterior
 from stepsize.search.past.suggestion import Length, Suggestion, on_the_prior
-from stepsize.search.result import FINAL_DRAWS, TuneResult, conclude_peak
+from stepsize.search.result import FINAL_DRAWS, TuneResult, conclude_peak, surface_of
 from stepsize.search.settings import Settings, rounded
 from stepsize.trials.record import TrialRecord
 
 _COSTLIER = 2  # Times the costliest trial so far.
 
 
-def suggest(searches: Sequence[TuneResult], size: float | None, length: Length | None) -> Suggestion:
+def suggest(
+    searches: Sequence[TuneResult], size: float | None, length: Length | None, given: Mapping[str, float | str]
+) -> Suggestion:
     """Return the suggestion for a size and a length. Either may be None, for that of the costliest search."""
     lead = _leading(searches, size)
     trials = tuple(_by_parameters(search, trial) for search in searches for trial in _own(search))
@@ -33,7 +36,8 @@ def suggest(searches: Sequence[TuneResult], size: float | None, length: Length |
     settings = replace(settings, recipes=settings.recipes[lead.recipe : lead.recipe + 1])
     posterior = evidence.posterior(settings, trials, lead.maximize, FINAL_DRAWS)
     advice = posterior.advice(*settings.bounds[0])
-    shift = _moved_by_settings(lead)
+    held = _held(lead, given)
+    shift = _moved_by_settings(lead) + _moved_by_holding(lead, held)
     name = "epochs" if settings.counts_epochs else "steps"
     axes = {axis: [(name, steps), ("size", size or 0)][axis] for axis in trends.spans(posterior)}
     return Suggestion(
@@ -41,14 +45,15 @@ def suggest(searches: Sequence[TuneResult], size: float | None, length: Length |
         runs=len(trials),
         peak=settings.peak_at(advice.octave + shift),
         interval=(settings.peak_at(advice.interval[0] + shift), settings.peak_at(advice.interval[1] + shift)),
-        values=lead.values,
-        intervals={name: effect.interval for name, effect in lead.effects.items()},
+        values=lead.values | held,
+        intervals={name: effect.interval for name, effect in lead.effects.items() if name not in held},
         exponents={
             "peak": {own[0]: trends.Estimate.of(trends.exponents(posterior, axis)) for axis, own in axes.items()}
         },
         next_run=_next_run(posterior, settings, name),
         notes=(on_the_prior("size"),) * (len(counts) == 1 and size not in counts),
         early_octave=float(np.median(posterior.expected(EARLY).place)),
+        maximize=lead.maximize,
         trend=trends.trend(posterior, max(axes), *axes[max(axes)]),
     )
 
@@ -64,6 +69,23 @@ def _moved_by_settings(search: TuneResult) -> float:
     """Return the octaves by which the other settings moved a search's peak."""
     before = conclude_peak(search.settings, evidence.at_todays_values(search.trials)).peak
     return math.log2(search.peak / before) if search.peak and before else 0.0
+
+
+def _held(search: TuneResult, given: Mapping[str, float | str]) -> dict[str, float]:
+    if strange := [name for name in given if name not in search.values]:
+        raise arguments.unknown(
+            "setting of the search", strange[0], [*search.values] or ["none: it tuned only the peak"]
+        )
+    return {name: arguments.number(name, value) for name, value in given.items()}
+
+
+def _moved_by_holding(search: TuneResult, held: dict[str, float]) -> float:
+    """Return the octaves by which the best peak moves from the advised values to these."""
+    if not held:
+        return 0.0
+    advised, wanted = search.values, search.values | held
+    moves = [each.position(wanted[each.name]) - each.position(advised[each.name]) for each in search.settings.also]
+    return float(surface_of(search).couplings @ moves)
 
 
 def _leading(searches: Sequence[TuneResult], size: float | None) -> TuneResult:

@@ -83,7 +83,7 @@ def head_start(past: Any, settings: Settings) -> Past | None:
         return None
     doubt = math.hypot(math.log2(past.interval[1] / past.interval[0]) / _NINE_IN_TEN, _ANOTHER_JOB)
     values = {name: past.values[name] for name in settings.today if name in past.values}
-    return Past(math.log2(past.peak), doubt, past.early_octave, values)
+    return Past(math.log2(past.peak), doubt, past.early_octave, values, past.maximize)
 
 
 def _count(name: str, value: float | str) -> float:
@@ -127,8 +127,8 @@ def _suggest(
 ) -> Suggestion:
     if not (sources.tables or sources.searches):
         raise ValueError("There are no past runs in that.")
-    if not (sources.tables or given):
-        return _supported(from_searches.suggest(sources.searches, size, length))
+    if not sources.tables:
+        return _supported(from_searches.suggest(sources.searches, size, length, given))
     runs, held = _joined(sources, named, given), {name: x for name, x in given.items() if not isinstance(x, str)}
     if size and "size" not in runs.frame:
         raise ValueError(

@@ -52,6 +52,7 @@ class Suggestion:
         trend: What `plot` draws.
         sweep: What it draws instead, if the runs and the new one are all of one size and length.
         early_octave: From searches, log₂ of the best peak of a short trial, by which `past=` tells how alike a job is.
+        maximize: From searches, whether higher scores were better.
     """
 
     target: dict[str, float]
@@ -67,6 +68,7 @@ class Suggestion:
     trend: Trend | None = None
     early_octave: float | None = None
     sweep: Sweep | None = None
+    maximize: bool | None = None
 
     @property
     def conclusive(self) -> bool:

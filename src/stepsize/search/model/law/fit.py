@@ -23,6 +23,7 @@ _MOST_FITTED = 2000  # Runs. More would only be weighed down again.
 _MOST_STEPS, _ENOUGH = 60, 0.01
 _NUDGE = 1e-6
 _SETTINGS_WALLS = 0.3
+_PLAIN = 4.0  # Standard deviations.
 _WRECK = 0.3  # The usual height of a wrecked run that still has a score.
 
 
@@ -102,6 +103,14 @@ class Law:
     def places(self, points: Floats) -> Floats:
         """Return the likeliest best peak at some points, as its distance from the centre."""
         return self.predictors(points, self.mode[:, None])["place"][:, 0]
+
+    @property
+    def shows_an_effect(self) -> bool:
+        """Whether some runs diverged, or the peak moves the scores of the rest by several times their noise."""
+        law = {name: own[:, 0] for name, own in self.predictors(self.points, self.mode[:, None]).items()}
+        distances = self.points[:, OCTAVE] - self.design.centre[OCTAVE] - law["place"]
+        rise = np.ptp(np.log1p(_bowl(distances, law["bowl"], law["left"], law["right"])))
+        return not np.minimum(rise, np.ptp(self._scores)) < _PLAIN * np.exp2(law["noise"].mean())
 
     def _start(self, leading: NDArray[np.bool_]) -> Floats:
         """Lay the floor through the best runs, and begin with so much noise that no run is an outlier."""
