@@ -69,8 +69,9 @@ if __name__ == "__main__":
     parser.add_argument("--large", action="store_true", help="also 100M parameters, which is slow without a GPU")
     cases = {"35,000 parameters": (lambda: dense(196, 128, 64, 10), 196, 64, 2000, 7)}
     if parser.parse_args().large:
-        cases["100M parameters"] = lambda: dense(*[4096] * 7, 10), 4096, 2048, 400, 2
-        cases["100M, mostly frozen"] = lambda: with_lora(dense(*[4096] * 7, 10)), 4096, 2048, 400, 2
+        work = (32, 60, 2) if DEVICE.type == "cpu" else (2048, 400, 2)  # The batch, the updates and the repeats.
+        cases["100M parameters"] = lambda: dense(*[4096] * 7, 10), 4096, *work
+        cases["100M, mostly frozen"] = lambda: with_lora(dense(*[4096] * 7, 10)), 4096, *work
     print(f"| On {DEVICE} | A plain update | With the guard | fit | A trial |\n|---|---|---|---|---|")
     for name, (build, width, batch, steps, repeats) in cases.items():
         batches = [

@@ -73,7 +73,7 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
         self._guarding.start(torch.nn.ModuleList(accelerator._models), self.scheduler)
         self.rescues = self._guarding.rescues
         if self._guarding.is_wanted:
-            accelerator.register_save_state_pre_hook(lambda *_: self.check_now())
+            accelerator.register_save_state_pre_hook(lambda *_: self._guarding.before_a_save())
         prepared = accelerator.prepare_scheduler(self)
         common.check_internals("accelerate", {"_is_accelerate_prepared": prepared is self})
         if isinstance(schedule, Trial) and schedule.scratch:
@@ -137,7 +137,7 @@ class Scheduler(AcceleratedScheduler):  # type: ignore[misc]
             )
 
     def check_now(self) -> None:
-        """Let the guard judge the losses that it has not yet read back. `accelerator.save_state` calls this."""
+        """Let the guard judge the losses that it has not yet read back. Call it in each process."""
         self._guarding.check_now()
 
     def observe(self, metric: SupportsFloat) -> None:

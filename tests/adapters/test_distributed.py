@@ -63,3 +63,7 @@ def test_processes_with_different_trials_are_refused(seen, framework):
 
 def test_a_search_in_several_processes_gives_every_process_the_same_peak(seen):
     assert 1e-3 < seen["search"] < 0.3  # Adam's usual range on a small network.
+
+
+def test_a_guarded_run_can_be_saved_by_one_process_and_not_with_nan(seen):
+    assert seen["saved by one process"] == [1, True, True, True, True]

@@ -1,14 +1,17 @@
 """Run in two processes. Each process writes down what its optimizers did, for test_distributed.py to judge."""
 
 import json
+import math
 import os
 import runpy
 import sys
 from pathlib import Path
 
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from accelerate import Accelerator
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
@@ -84,6 +87,23 @@ def with_accelerate(schedule):
     test_accelerate.Job(range(18), gradient_accumulation_steps=2).schedule(schedule, epochs=2).train()
 
 
+def saved_by_one_process():
+    """The first process alone saves, just after a gradient of NaN, and before the guard can know of it."""
+    accelerator, model = Accelerator(cpu=True), torch.nn.Linear(2, 1)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+    scheduler = ss.accelerate.Scheduler(accelerator, optimizer, "linear(0.1).over(10)", guard=True)
+    for t in range(10):
+        loss = model(torch.ones(2)).square().sum()
+        accelerator.backward(loss * (math.nan if t == 5 else 1))
+        optimizer.step()
+        scheduler.step(loss)
+        optimizer.zero_grad()
+        if t == 5 and accelerator.is_main_process:
+            accelerator.save_state("alone")
+    saved = safetensors.torch.load_file("alone/model.safetensors")
+    return [len(scheduler.rescues), *(bool(each.isfinite().all()) for each in (*saved.values(), *model.parameters()))]
+
+
 def with_transformers(schedule):
     best = {"load_best_model_at_end": True, "eval_strategy": "epoch", "save_strategy": "epoch"}
     args = test_transformers.arguments(num_train_epochs=2, gradient_accumulation_steps=2, **best)
@@ -119,6 +139,7 @@ def main(folder):
         }
         for kind, trial in trials.items():
             seen[f"{name} {kind}"] = observe(job, trial) | {"losses": trial.losses}
+    seen["saved by one process"] = saved_by_one_process()
     seen["search"] = ss.tune(runpy.run_path(str(ROOT / "examples/with_accelerate.py"))["train"], steps=50).peak
     Path(f"rank-{rank}.json").write_text(json.dumps(seen))
     dist.barrier()

@@ -63,9 +63,10 @@ def test_a_rate_that_is_a_tensor_follows_the_schedule_inside_a_cuda_graph():
 
 
 def test_a_search_and_the_guard_wait_for_the_device_once_in_many_updates():
-    job = model, optimizer, _, batches, _ = on_device(fused=True)
+    model, optimizer, _, batches, valid = on_device(fused=True)
+    pinned = [[tensor.cpu().pin_memory() for tensor in batch] for batch in batches]
     with counting_syncs() as syncs:
-        result = ss.torch.tune(*job, steps=2000, accumulate=2)
+        result = ss.torch.tune(model, optimizer, loss, pinned, valid, steps=2000, accumulate=2)
         assert 0 < syncs() < result.updates / 8
     scheduler = ss.torch.Scheduler(optimizer, "linear(0.01).over(20000)")
     guard = ss.torch.Guard(model, optimizer, scheduler)

@@ -254,3 +254,14 @@ def test_a_function_builds_each_size_from_the_trials_seed_and_leaves_no_trace():
     assert optimizer.param_groups[0]["lr"] == result.peak
     with pytest.raises(ValueError, match="give a function"):
         ss.torch.tune(model, optimizer, loss, *batches, epochs=20, sizes=sizes)
+
+
+def test_ratios_that_differ_between_sizes_are_not_forced_to_one_value():
+    def scaled(width):
+        model = torch.nn.Sequential(torch.nn.Linear(64, width), torch.nn.ReLU(), torch.nn.Linear(width, 10))
+        groups = [{"params": model[0].parameters(), "lr": 1}, {"params": model[2].parameters(), "lr": 4 / width}]
+        return model, torch.optim.Adam(groups)
+
+    sizes = {width: 75 * width + 10 for width in (8, 32, 512)}
+    with pytest.raises(ss.TrialNotObeyedError, match="leave 'groups' out of also="):
+        ss.torch.tune(scaled, loss, loader(), data()[1], epochs=20, sizes=sizes, also=["groups"])

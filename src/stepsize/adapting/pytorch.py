@@ -12,6 +12,7 @@ from stepsize.torch.guarding.rescuer import Rescue
 from stepsize.torch.scheduling import values
 from stepsize.torch.scheduling.scheduler import Scheduler
 from stepsize.torch.training.processes import Readback
+from stepsize.trials import processes
 from stepsize.trials.trial import ScheduleLike, Trial, describe_job, watch_clock
 
 
@@ -89,6 +90,13 @@ class Guarding:
         if self.guard:
             self.guard.check_now()
             self.rescues[:] = self.guard.rescues
+
+    def before_a_save(self) -> None:
+        """The same, where one of several processes may be saving alone."""
+        if processes.count() == 1:
+            self.check_now()
+        elif self.guard and self.guard._rescuer:
+            self.guard._rescuer.heal_alone()
 
 
 class Reporter:

@@ -25,7 +25,7 @@ from stepsize.torch.guarding.position import PlacedStream
 from stepsize.torch.guarding.rescuer import Rescue, Rescuer
 from stepsize.torch.guarding.state import State
 from stepsize.torch.scheduling.scheduler import Scheduler
-from stepsize.torch.searches import tune
+from stepsize.torch.searches import tune_loop
 from stepsize.torch.training.loop import Loop, Loss, Optimizers, device_of
 from stepsize.torch.training.processes import Readback, anywhere
 from stepsize.torch.training.session import Session
@@ -107,10 +107,7 @@ def fit(  # noqa: D417
             options["journal"] = options.get("journal") or kept.journal
             if kept.done:  # The search only checks that the job is the same: more trials would change the run.
                 options["time_limit"] = _AT_ONCE
-        search = tune(
-            model, optimizer, loss, train_batches, valid_batches, epochs=epochs, steps=steps, budget=budget, seed=seed,
-            score=score, accumulate=accumulate, clip=clip, autocast=autocast, **options,
-        )  # fmt: skip
+        search = tune_loop(loop, options, epochs=epochs, steps=steps, budget=budget, seed=seed, is_guarded=True)
         if search.cancelled:
             raise KeyboardInterrupt
         if not search.conclusive:
@@ -149,6 +146,7 @@ class FullRun:
             self.losses, parts = saved
             self._scheduler.load_state_dict(parts["scheduler"])
             self.rescuer.load_state_dict(parts["guard"])
+            self._beware()
             if len(self.losses) < self.total:
                 self._batches.go_to(parts["position"])
 
@@ -176,7 +174,12 @@ class FullRun:
     def _judge(self, losses: list[float]) -> None:
         if losses:
             self.losses += losses
-            self.rescuer.take(losses)
+            if self.rescuer.take(losses):
+                self._beware()
+
+    def _beware(self) -> None:
+        """Data that had one bad batch may have one in each epoch, which would use up the rescues."""
+        self.session.skips_bad_batches = any(each.cause == "not finite" for each in self.rescuer.rescues)
 
     def _save(self) -> None:
         if self._folder:

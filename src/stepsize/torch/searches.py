@@ -86,8 +86,24 @@ def tune(
     elif len(options.get("sizes") or ()) > 1:
         raise ValueError("With sizes=, give a function in place of the model and optimizer: build(size) returns both.")
     loop = Loop(*cast("list[Any]", given[:5]), score, accumulate, clip, autocast)  # type: ignore[call-arg]
+    return tune_loop(loop, options, epochs=epochs, steps=steps, budget=budget, seed=seed, build=build, dry_run=dry_run)
+
+
+def tune_loop(
+    loop: Loop,
+    options: TuneOptions,
+    *,
+    epochs: float | None,
+    steps: int | None,
+    budget: float | None,
+    seed: int,
+    build: Build | None = None,
+    dry_run: bool = False,
+    is_guarded: bool = False,
+) -> TorchResult:
+    """Run the search for `tune` or `fit`."""
     loop.check_scorable()
-    if score is None and (options.get("metric") or options.get("maximize")):
+    if loop.score is None and (options.get("metric") or options.get("maximize")):
         raise ValueError("metric= and maximize= describe a score of your own: pass score=lambda model: ... too.")
     per_epoch = loop.steps_per_epoch
     if (epochs is None) == (steps is None):
@@ -96,13 +112,13 @@ def tune(
         raise ValueError("The training batches have no length, so an epoch has none: pass steps=.")
     total = DEFAULT_RECIPE.over(steps, epochs=epochs, steps_per_epoch=per_epoch).total or 0
     options["steps_per_epoch"] = options.get("steps_per_epoch") or per_epoch
-    if score is None:
+    if loop.score is None:
         options["maximize"] = False
-    options["also"], layout = todays_values(loop, options.get("also"))
+    options["also"], layout = todays_values(loop, also := options.get("also"))
     if isinstance(options.get("executor"), ThreadPoolExecutor):
         raise ValueError("Threads would train one model at once: use workers=, or an executor of processes.")
     metric = options.get("metric")
-    job = BuiltJob(loop, metric, layout, build=build) if build else LiveJob(loop, metric, layout)
+    job = BuiltJob(loop, metric, layout, build=build, also=also) if build else LiveJob(loop, metric, layout, is_guarded)
     result: Any = search.tune(job, total, budget, seed, dry_run=dry_run, **options)
     return result if dry_run else TorchResult(**vars(result), layout=layout)
 

@@ -107,3 +107,13 @@ def test_a_folder_of_another_job_is_refused_and_the_callers_model_stays_as_it_is
     (tmp_path / "search.jsonl").unlink()
     with pytest.warns(UserWarning, match="inconclusive"), pytest.raises(ValueError, match="journal that is gone"):
         fit(*build())
+
+
+@pytest.mark.parametrize("bad", [2, 7])
+def test_a_nan_batch_in_each_epoch_spoils_neither_the_search_nor_the_run(bad):
+    batches = list(torch.utils.data.DataLoader(data()[0], 128))
+    batches[bad] = batches[bad][0] * math.nan, batches[bad][1]
+    run = ss.torch.fit(*build(0, torch.nn.BatchNorm1d(32)), loss, batches, VALID, epochs=30)
+    assert not any(trial.diverged for trial in run.search.trials if trial.peak < 0.1)
+    assert len(run.rescues) == 1
+    assert run.score < 0.3

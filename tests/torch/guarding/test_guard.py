@@ -154,3 +154,18 @@ def test_in_a_trial_it_lets_a_run_diverge():
 
     with pytest.warns(UserWarning, match="every trial diverged"):
         ss.tune(train, 400)
+
+
+def test_a_second_moment_that_has_overflowed_is_put_back():
+    model, _ = build()
+    optimizer = torch.optim.Adam(model.parameters())
+    scheduler = ss.torch.Scheduler(optimizer, "linear(0.01).over(100)")
+    guard = ss.torch.Guard(model, optimizer, scheduler)
+    for t in range(60):
+        (value := loss(model, BATCHES[t % len(BATCHES)]) * (1e30 if t == 50 else 1)).backward()
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        guard.check(value)
+    assert [(rescue.update, rescue.factor) for rescue in guard.rescues] == [(51, 1)]
+    assert all(state["exp_avg_sq"].isfinite().all() for state in optimizer.state.values())

@@ -108,7 +108,7 @@ class Guard:
         return rescuer.take(losses) if losses else None
 
     def check_now(self) -> Rescue | None:
-        """Judge the losses that are not yet read back, and the weights. Call it before you save a checkpoint."""
+        """Judge the losses that are not yet read back, and the weights. Call it in each process before a checkpoint."""
         return self._rescuer.take(self._readback.flush(), with_weights=True) if self._rescuer else None
 
     def state_dict(self) -> dict[str, Any]:

@@ -26,6 +26,7 @@ _FEWEST_BLOCKS = 2  # Between copies.
 _MEMORY, _SUDDEN_MEMORY = 20, 3  # Blocks after a rescue, within which more trouble is the same trouble.
 _CUT, _DEEPEST_CUT = 0.5, 1 / 32
 _BELOW_THE_TROUBLE = 1 / 3  # A rate does harm well before the loss shows it.
+_OVERFLOWING = 1e12  # From this loss on, the square of a gradient may not fit single precision.
 _IN_WORDS = {"not finite": "a loss that is not finite", "explosion": "an explosion"}
 _log = logging.getLogger("stepsize")
 
@@ -73,6 +74,7 @@ class Rescuer:
         self.total, self._warmup = scheduler._length()
         self._monitor = Monitor.for_a_run(self.total, self._warmup, may_rise=may_rise)
         self._copies, self._next_copy, self.has_stepped = [Copy(folder), Copy(folder)], 0, False
+        self._was_healed = False
         self._start()
         before_a_step = weakref.WeakMethod(self._before_a_step)  # A guard that is dropped frees its copies.
         for optimizer in scheduler.optimizers:
@@ -90,7 +92,7 @@ class Rescuer:
         monitor, now, has_ended_a_block = self._monitor, self._scheduler.last_epoch, False
         for update, loss in enumerate(losses, now - len(losses) + 1):
             if monitor.add(loss):
-                is_corrupt, accepted = not math.isfinite(loss) and self._is_corrupt(), monitor.accepted
+                is_corrupt, accepted = not abs(loss) < _OVERFLOWING and self._is_corrupt(), monitor.accepted
                 rate = self._scheduler._planned_rates(max(update - 1, 0))
                 if trouble := monitor.judge(update, float(rate), is_corrupt=is_corrupt):
                     return self._rescue(trouble)
@@ -102,6 +104,16 @@ class Rescuer:
         if has_ended_a_block and monitor.calm_until + len(monitor.losses) >= now >= self._next_copy:
             self._copy(now)
         return None
+
+    def heal_alone(self) -> None:
+        """Replace corrupt weights without a word to other processes. The rescue follows when all see the loss."""
+        if self._state.has_nan(self._state.read().tensors):
+            sound = [
+                copy for copy in self._copies if copy.update >= 0 and not self._state.has_nan(copy.contents.tensors)
+            ]
+            for copy in sorted(sound, key=lambda copy: copy.update)[-1:]:
+                self._state.write(copy.contents)
+                self._was_healed = True
 
     def after_an_error(self) -> Rescue:
         """Go back after an update that raised because the run had blown up, perhaps since the last losses were read."""
@@ -119,8 +131,8 @@ class Rescuer:
         self._monitor.best = {int(band): level for band, level in self._monitor.best.items()}
         self.rescues[:] = [Rescue(*each) for each in state_dict["rescues"]]
 
-    def _is_corrupt(self, contents: Any = None) -> bool:
-        return anywhere(self._state.has_nan(contents or self._state.weights()))
+    def _is_corrupt(self) -> bool:
+        return anywhere(self._was_healed or self._state.has_nan(self._state.read().tensors))
 
     def _start(self) -> None:
         self._copies[1].update = -1
@@ -147,6 +159,7 @@ class Rescuer:
     def _rescue(self, trouble: Trouble) -> Rescue:
         scheduler, copy = self._scheduler, self._healthy_copy(trouble)
         self._state.write(copy.contents)
+        self._was_healed = False
         now, began = scheduler.last_epoch, float(scheduler._rates_at(max(trouble.sound_until, 0)))
         rescue = Rescue(now, trouble.cause, copy.update, self._factor(trouble, now, began), began)
         is_lost = len(self.rescues) >= self._most
@@ -162,7 +175,7 @@ class Rescuer:
     def _healthy_copy(self, trouble: Trouble) -> Copy:
         """Return the latest copy from before the trouble, and drop any later one."""
         taken = sorted((copy for copy in self._copies if copy.update >= 0), key=lambda copy: copy.update)
-        if not (sound := [copy for copy in taken if not self._is_corrupt(copy.contents.tensors)]):
+        if not (sound := [copy for copy in taken if not anywhere(self._state.has_nan(copy.contents.tensors))]):
             raise RunLostError(
                 "The weights held NaN before the guard's first update: start from an earlier checkpoint."
             )

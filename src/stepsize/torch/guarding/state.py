@@ -57,8 +57,15 @@ class State:
         return {name: tensor for tensor, name in self._trained.items()} | buffers
 
     def has_nan(self, tensors: Mapping[str, Tensor]) -> bool:
-        """Whether any of some tensors holds NaN, apart from buffers that did from the start, as a mark."""
-        return any(_holds_nan(tensor) for name, tensor in tensors.items() if name not in self._marked)
+        """Whether any of some tensors holds NaN, apart from buffers that did from the start, as a mark.
+
+        In an optimizer, infinity counts too: a second moment that has overflowed stops its weight for good.
+        """
+        return any(
+            _holds_nan(tensor, or_infinity=name.startswith("optimizer.") and tensor.dim() > 0)
+            for name, tensor in tensors.items()
+            if name not in self._marked
+        )
 
     def read(self) -> Contents:
         """Return the live tensors, which are not copies."""
@@ -98,8 +105,9 @@ class State:
             self._scaler.load_state_dict(contents.layout["scaler"])
 
 
-def _holds_nan(tensor: Tensor) -> bool:
-    return bool((tensor.coalesce().values() if tensor.is_sparse else local(tensor)).isnan().any())
+def _holds_nan(tensor: Tensor, *, or_infinity: bool = False) -> bool:
+    values = tensor.coalesce().values() if tensor.is_sparse else local(tensor)
+    return not values.isfinite().all() if or_infinity else bool(values.isnan().any())
 
 
 def _described(value: Any, name: str, tensors: dict[str, Tensor]) -> tuple[str, Any]:

@@ -27,7 +27,7 @@ def device_of(model: nn.Module) -> torch.device:
 def to_device(batch: Any, device: torch.device) -> Any:
     """Move the tensors in a batch of any type, leaving the batch itself as it was."""
     if isinstance(batch, torch.Tensor):
-        return batch.to(device)
+        return batch.to(device, non_blocking=device.type == "cuda")
     if device.type == "cpu":
         return copy.copy(batch) if isinstance(batch, Mapping) else batch  # A loss may pop keys.
     if isinstance(batch, MutableMapping):

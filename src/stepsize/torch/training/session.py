@@ -25,6 +25,7 @@ from stepsize.trials.running import is_passing_failure
 from stepsize.trials.trial import TrialStopped
 
 _MOST_SKIPS_IN_A_ROW = 64
+_MOST_BAD_BATCHES = 3  # In a row. Beyond that, the weights are at fault.
 _NOTHING = nullcontext()
 
 
@@ -53,7 +54,12 @@ class Session:
     Args:
         loop: What to train.
         saved: The state to come back to afterwards, if the training is not for good.
+
+    Attributes:
+        skips_bad_batches: Whether a batch whose loss is not finite is passed over. That waits for the device.
     """
+
+    skips_bad_batches = False
 
     def __init__(self, loop: Loop, saved: SavedState | None = None) -> None:
         self.loop, self._saved = loop, [saved] if saved else []
@@ -90,7 +96,7 @@ class Session:
     def update(self, batches: Iterator[Any], scheduler: Scheduler) -> Tensor:
         """Take one update and return this process's loss, on its device. An overflow is tried again."""
         for _ in range(_MOST_SKIPS_IN_A_ROW):
-            loss, used = self._backward(islice(batches, self.loop.accumulate))
+            loss, used = self._next_gradient(batches)
             self._has_trained = True
             with self._watching(for_strangers=False) if self._watches_steps else _NOTHING:
                 applied = self._judged(self._step, used, repeatable=False)
@@ -158,6 +164,18 @@ class Session:
         if self._is_shared and anywhere(False):
             raise TrialStopped("The run blew up in another process.")
         return loss
+
+    def _next_gradient(self, batches: Iterator[Any]) -> tuple[Tensor, list[Any]]:
+        for _ in range(_MOST_BAD_BATCHES * self.skips_bad_batches):
+            buffers = [(buffer, buffer.clone()) for buffer in self.loop.model.buffers()]
+            loss, used = self._backward(islice(batches, self.loop.accumulate))
+            if math.isfinite(mean(loss.item())):
+                return loss, used
+            for optimizer in self._optimizers:
+                optimizer.zero_grad()
+            for buffer, before in buffers:
+                buffer.detach().copy_(before)
+        return self._backward(islice(batches, self.loop.accumulate))
 
     def _backward(self, batches: Iterable[Any]) -> tuple[Tensor, list[Any]]:
         """Accumulate the gradient. Return the mean loss and the batches."""
