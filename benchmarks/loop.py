@@ -1,9 +1,11 @@
 """What `fit`'s loop, a trial's loop and the guard cost beside a plain loop: `python -m benchmarks.loop [--large]`.
 
-The device is a GPU if there is one. Each figure is the least time of several alternating runs.
+The device is a GPU if there is one. Each figure is the median ratio of a run to the plain runs on either side of it,
+since a machine's speed drifts.
 """
 
 import argparse
+import statistics
 import time
 
 import torch
@@ -67,9 +69,9 @@ def with_lora(model):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--large", action="store_true", help="also 100M parameters, which is slow without a GPU")
-    cases = {"35,000 parameters": (lambda: dense(196, 128, 64, 10), 196, 64, 2000, 7)}
+    cases = {"35,000 parameters": (lambda: dense(196, 128, 64, 10), 196, 64, 1000, 15)}
     if parser.parse_args().large:
-        work = (32, 60, 2) if DEVICE.type == "cpu" else (2048, 400, 2)  # The batch, the updates and the repeats.
+        work = (32, 60, 1) if DEVICE.type == "cpu" else (2048, 400, 2)  # The batch, the updates and the repeats.
         cases["100M parameters"] = lambda: dense(*[4096] * 7, 10), 4096, *work
         cases["100M, mostly frozen"] = lambda: with_lora(dense(*[4096] * 7, 10)), 4096, *work
     print(f"| On {DEVICE} | A plain update | With the guard | fit | A trial |\n|---|---|---|---|---|")
@@ -78,8 +80,10 @@ if __name__ == "__main__":
             (torch.randn(batch, width, device=DEVICE), torch.randint(10, (batch,), device=DEVICE)) for _ in range(50)
         ]
         runs = loops(build().to(DEVICE), batches, steps)
-        times = [[seconds(run) for run in runs.values()] for _ in range(repeats)]
-        base, *others = map(min, zip(*times, strict=True))
-        print(
-            f"| {name} | {base / steps * 1e3:.2f} ms |", *(f"{each / base - 1:+.1%} |" for each in others), flush=True
-        )
+        plain, ratios = [seconds(run_plain := runs.pop("plain"))], {name: [] for name in runs}
+        for other in [*runs] * repeats:
+            own = seconds(runs[other])
+            plain.append(seconds(run_plain))
+            ratios[other].append(own / statistics.fmean(plain[-2:]))
+        cells = (f"{statistics.median(own) - 1:+.1%} |" for own in ratios.values())
+        print(f"| {name} | {statistics.median(plain) / steps * 1e3:.2f} ms |", *cells, flush=True)

@@ -92,3 +92,10 @@ def test_every_public_name_resolves():
     assert set(ss.search.__all__) < set(dir(ss))
     for name in ss.search.__all__:
         assert getattr(ss, name) is getattr(ss.search, name)
+
+
+def test_a_search_of_the_peak_starts_without_scipy():
+    done = python(
+        "import sys, stepsize as ss; ss.tune(lambda t: abs(t.peak - 0.01), 1000); print('scipy' in sys.modules)"
+    )
+    assert done.stdout == "False\n"

@@ -3,11 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
 from stepsize.search.model.observations import Floats
 from stepsize.search.model.surface.prior import priors
-from stepsize.search.model.surface.process import MISFIT, Surface
+from stepsize.search.model.surface.process import MISFIT, Surface, even_normals
 
 _CAUTION = 0.65  # The standard deviations that a gain must clear, for a chance of three in four.
 _PEAKS_CAUTION = 0.2  # The peak has no value of the user's to stay at.
@@ -17,7 +16,7 @@ _FOLLOWERS = 3
 _STRIDE, _STRAYING = 0.45, 2.0  # Of a setting's reach; how many stray at once, on average.
 _POSITIONS, _CANDIDATES = 33, 96
 _GOING_BACK = 0.25
-_SURPRISES = special.ndtri((np.arange(16) + 0.5) / 16)  # Equally likely values of a standard normal.
+_SURPRISES = even_normals(16)
 _FARTHEST_UNTRIED = 0.5  # Octaves beyond the positions that trials have had.
 
 

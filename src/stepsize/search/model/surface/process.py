@@ -13,10 +13,10 @@ there are many processes, one for each *case* drawn from a prior over these, and
 
 import math
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, special
 
 from stepsize.search.model.observations import Floats
 from stepsize.search.model.surface.prior import Axis, Role, priors
@@ -114,7 +114,7 @@ class Surface:
         self._cases = _cases(self._roles)
         self._fits = [self._fit(is_sgd) for is_sgd in (False, True)]
         logs = np.array([each.log_evidence for each in self._fits])
-        self.log_evidence = float(special.logsumexp(logs))
+        self.log_evidence = float(np.logaddexp.reduce(logs, axis=None))
         weights = np.exp(logs - logs.max())
         weights[weights < _NEGLIGIBLE] = 0
         self._weights = weights / weights.sum()
@@ -148,6 +148,8 @@ class Surface:
         return weights @ layers, covariance + apart.T * weights @ apart
 
     def _fit(self, is_sgd: bool) -> _Fit:
+        from scipy import linalg  # It takes as long to import as all the rest that a search of the peak alone needs.
+
         seen = self._features(self.lengths, self.points, is_sgd)
         scatter = self._cases.noise[:, None] + (MISFIT * np.maximum(self.heights, 0)) ** 2
         covariance = _kernel(seen, seen, self._cases) + _LEVEL * (self.lengths[:, None] == self.lengths)
@@ -156,7 +158,7 @@ class Surface:
         white = np.einsum("cmn,cn->cm", whitening, self.heights - seen.means)
         logs = -(white**2).sum(1) / 2 - np.log(root.diagonal(axis1=1, axis2=2)).sum(1)
         odds = float(np.clip(1.5 * (self.ground.octaves.max() - _SGD_OCTAVE), -2.5, 2.5))
-        return _Fit(is_sgd, seen, whitening, white, logs + special.log_expit(odds if is_sgd else -odds))
+        return _Fit(is_sgd, seen, whitening, white, logs - np.logaddexp(0, -odds if is_sgd else odds))
 
     def _couplings(self, is_sgd: bool) -> Floats:
         return np.array([role.sgd_coupling if is_sgd else role.coupling for role in self._roles[1:]])
@@ -190,15 +192,20 @@ class Surface:
         return acting
 
 
+def even_normals(count: int) -> Floats:
+    """Return equally likely values of a standard normal."""
+    return np.array([NormalDist().inv_cdf((n + 0.5) / count) for n in range(count)])
+
+
 def _cases(roles: Sequence[Role]) -> _Cases:
     """Draw the same cases each time, with each number spread evenly over its log-normal prior."""
-    known, levels = priors(), special.ndtri((np.arange(_CASES) + 0.5) / _CASES)
+    known, levels = priors(), even_normals(_CASES)
     drawn = np.random.default_rng(0).permuted([levels] * (4 + 2 * len(roles)), axis=1)
     (overall, noise, lasting, joint), (own, mistaken) = drawn[:4], np.split(drawn[4:], 2)
     spreads = known.spreads
     sizes = np.exp(spreads.overall * overall + spreads.own * np.array([own[0] / 2, *own[1:]])).T
     size, bowl, reach = (np.array([getattr(role, name) for role in roles]) for name in ("size", "bowl", "reach"))
-    is_off = (known.mistakes.chance > special.ndtr(mistaken).T) & (np.arange(len(roles)) > 0)
+    is_off = (NormalDist().inv_cdf(known.mistakes.chance) > mistaken.T) & (np.arange(len(roles)) > 0)
     return _Cases(
         variances=(sizes * size) ** 2,
         slopes=(known.slope * sizes * size) ** 2,
