@@ -27,7 +27,8 @@ def loss(model, batch):
 
 
 def loops(model, batches, steps):
-    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad])
+    weights = [each for each in model.parameters() if each.requires_grad]
+    optimizer = torch.optim.AdamW(weights, fused=sum(each.numel() for each in weights) > 1e7)  # As large jobs have it.
     schedule = DEFAULT_RECIPE.with_peak(1e-5).over(steps)
     loop = Loop(model, optimizer, loss, batches, batches[:1])
     job = LiveJob(loop, None, None)
@@ -71,7 +72,7 @@ if __name__ == "__main__":
     parser.add_argument("--large", action="store_true", help="also 100M parameters, which is slow without a GPU")
     cases = {"35,000 parameters": (lambda: dense(196, 128, 64, 10), 196, 64, 1000, 15)}
     if parser.parse_args().large:
-        work = (32, 60, 1) if DEVICE.type == "cpu" else (2048, 400, 2)  # The batch, the updates and the repeats.
+        work = (32, 24, 1) if DEVICE.type == "cpu" else (2048, 400, 2)  # The batch, the updates and the repeats.
         cases["100M parameters"] = lambda: dense(*[4096] * 7, 10), 4096, *work
         cases["100M, mostly frozen"] = lambda: with_lora(dense(*[4096] * 7, 10)), 4096, *work
     print(f"| On {DEVICE} | A plain update | With the guard | fit | A trial |\n|---|---|---|---|---|")
