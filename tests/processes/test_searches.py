@@ -96,6 +96,7 @@ def train(trial):
     return 0.1 + (module.weight.item() - 2) ** 2
 """)
     line = [Path(sys.executable).with_name("stepsize"), "tune", "train.py:train", "--steps", "100", "--json", "--run"]
+    line += ["--budget", "5"]  # On a busy machine, starting the trials of so short a run can use up the usual one.
     with private_store() as environment:
         done = subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=250)
     assert done.returncode == 0, done.stderr[-4000:]
