@@ -114,6 +114,7 @@ class Rescuer:
             for copy in sorted(sound, key=lambda copy: copy.update)[-1:]:
                 self._state.write(copy.contents)
                 self._was_healed = True
+                _tell(f"The weights held NaN, so those of update {copy.update:,} are saved and trained on.")
 
     def after_an_error(self) -> Rescue:
         """Go back after an update that raised because the run had blown up, perhaps since the last losses were read."""
@@ -151,7 +152,7 @@ class Rescuer:
     def _copy(self, now: int) -> None:
         started, (since, then) = time.perf_counter(), self._timed_from
         min(self._copies, key=lambda copy: copy.update).take(self._state.read(), now, self._monitor.level)
-        self._timed_from = now, time.perf_counter()
+        self._timed_from, self._was_healed = (now, time.perf_counter()), False
         pace = (started - then) / max(now - since, 1)
         wait = largest((self._timed_from[1] - started) / pace / _SHARE_OF_TIME)
         self._next_copy = now + max(_FEWEST_BLOCKS * self._monitor.block, math.ceil(wait))
